@@ -1,0 +1,1 @@
+"""From a config to CUDA C++. Nothing here needs torch, a compiler or a GPU."""

@@ -1,0 +1,139 @@
+"""`KernelConfig`: what to compute, and how."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cutjit.codegen import spelling
+from cutjit.codegen.epilogue import read_epilogue
+from cutjit.codegen.gpus import read_arch
+from cutjit.errors import ConfigError
+
+Extents = tuple[int, int, int]
+
+_READERS: dict[str, spelling.Reader] = {
+    "op": spelling.one_of(("gemm", "gemv", "grouped_gemm", "quantize")),
+    "a": spelling.element_format,
+    "b": spelling.element_format,
+    "out_dtype": spelling.element_format,
+    "epilogue": read_epilogue,
+    "quantize_a": spelling.way_to_quantize,
+    "scale_rounding": spelling.scale_rounding,
+    "a_scale_layout": spelling.scale_layout,
+    "b_scale_layout": spelling.scale_layout,
+    "out_scale_layout": spelling.scale_layout,
+    "a_layout": spelling.data_layout,
+    "b_layout": spelling.data_layout,
+    "out_layout": spelling.data_layout,
+    "grouping": spelling.one_of(("offsets", "list")),
+    "arch": read_arch,
+    "tile": spelling.extents,
+    "cluster": spelling.extents,
+    "schedule": spelling.word,
+    "tile_scheduler": spelling.one_of(("auto", "persistent", "stream_k")),
+    "stages": spelling.count,
+    "split_k": spelling.count,
+    "raster": spelling.one_of(("auto", "along_m", "along_n"), {"m": "along_m", "n": "along_n"}),
+    "swizzle": spelling.count,
+    "nvcc_flags": spelling.flags,
+}
+FIELDS = tuple(_READERS)
+HOW_FIELDS = ("schedule", "tile", "cluster", "split_k", "tile_scheduler", "stages", "raster", "swizzle")
+"""The fields that change a kernel's speed and not its meaning. Each takes `auto`, as if left out."""
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class KernelConfig:
+    """A frozen, hashable request for a kernel, with every value in its canonical spelling.
+
+    A field that is `None` is open: `get_kernel` fills it with a default, and the operations leave it to
+    selection. Construction raises `ConfigError` for an unknown field or an unreadable value; whether
+    the values go together is checked when the config is resolved.
+    """
+
+    op: str | None = None
+    a: str | None = None
+    b: str | None = None
+    out_dtype: str | None = None
+    epilogue: str | None = None
+    quantize_a: bool | str | None = None
+    scale_rounding: str | None = None
+    a_scale_layout: str | None = None
+    b_scale_layout: str | None = None
+    out_scale_layout: str | None = None
+    a_layout: str | None = None
+    b_layout: str | None = None
+    out_layout: str | None = None
+    grouping: str | None = None
+    arch: str | None = None
+    tile: Extents | None = None
+    cluster: Extents | None = None
+    schedule: str | None = None
+    tile_scheduler: str | None = None
+    stages: int | None = None
+    split_k: int | None = None
+    raster: str | None = None
+    swizzle: int | None = None
+    nvcc_flags: tuple[str, ...] | None = None
+
+    def __init__(self, /, **fields: Any) -> None:
+        self.__dict__.update(dict.fromkeys(FIELDS), **_read(fields))
+
+    def replace(self, /, **changes: Any) -> KernelConfig:
+        """A copy with some fields changed; `None` opens a field again."""
+        return unchecked_replace(self, **_read(changes))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields that are set, as JSON's types."""
+        values = ((field.name, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return {name: list(v) if isinstance(v, tuple) else v for name, v in values if v is not None}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict())
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> KernelConfig:
+        try:
+            fields = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise ConfigError(f"The config is not JSON: {error}.") from None
+        return as_config(fields)
+
+    def __repr__(self) -> str:
+        fields = (f"{name}={getattr(self, name)!r}" for name in self.to_dict())
+        return f"KernelConfig({', '.join(fields)})"
+
+
+def _read(fields: Mapping[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, value in fields.items():
+        if name not in _READERS:
+            raise ConfigError(
+                f"{spelling.quoted(name)} is not a config field."
+                + (spelling.suggestion(name, FIELDS) or f" The fields are {', '.join(FIELDS)}.")
+            )
+        is_auto = name in HOW_FIELDS and isinstance(value, str) and value.strip().lower() == "auto"
+        values[name] = None if value is None or is_auto else _READERS[name](name, value)
+    if values.get("nvcc_flags") == ():
+        values["nvcc_flags"] = None
+    return values
+
+
+def unchecked_replace(config: KernelConfig, /, **canonical: Any) -> KernelConfig:
+    """`replace` for values that are canonical already, which is several times cheaper."""
+    changed = object.__new__(KernelConfig)
+    changed.__dict__.update(config.__dict__, **canonical)
+    return changed
+
+
+def as_config(config: KernelConfig | Mapping[str, Any] | None = None, /, **fields: Any) -> KernelConfig:
+    """A config from a config, a mapping or keywords; keywords take precedence."""
+    if isinstance(config, KernelConfig):
+        return config.replace(**fields) if fields else config
+    if config is not None and not isinstance(config, Mapping):
+        raise ConfigError(f"A config is a KernelConfig or a dict of fields, not {spelling.quoted(config)}.")
+    return KernelConfig(**{str(name): value for name, value in (config or {}).items()} | fields)

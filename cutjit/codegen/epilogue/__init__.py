@@ -1,0 +1,2 @@
+def read_epilogue(field: str, value: str) -> str:
+    return value

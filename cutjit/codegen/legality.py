@@ -1,0 +1,152 @@
+"""Completes, checks and enumerates configs by walking the families' rules."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from cutjit.codegen.config import FIELDS, HOW_FIELDS, KernelConfig, unchecked_replace
+from cutjit.codegen.family import Family, Legal, all_families
+from cutjit.codegen.spelling import shown
+from cutjit.errors import ConfigError
+
+_NAMING_FIELDS = ("op", "a", "b", "arch", "nvcc_flags")
+_NEAREST_SHOWN = 4
+
+SWEPT_FIELDS = ("schedule", "tile", "cluster", "split_k", "tile_scheduler")
+"""What `completions` varies unless told otherwise. The other fields multiply the list by hundreds."""
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """A complete, legal config and the family that builds it."""
+
+    config: KernelConfig
+    family: Family
+
+
+@dataclass(order=True)
+class _DeadEnd:
+    """The furthest that a walk came, which is what the user is told about."""
+
+    owns_schedule: bool = False
+    depth: int = -1
+    name: str = field(default="", compare=False)
+    config: KernelConfig = field(default=KernelConfig(), compare=False)
+    legal: Legal = field(default=Legal((), ""), compare=False)
+    family: str = field(default="", compare=False)
+
+
+class _Walk:
+    """A depth-first walk through one family's rules, trying each field's default first."""
+
+    def __init__(self, family: Family, swept: Sequence[str]) -> None:
+        self._family = family
+        self._swept = swept
+        self._names = [*family.rules, *(n for n in FIELDS if n not in (*family.rules, *_NAMING_FIELDS))]
+        self.dead_end = _DeadEnd()
+
+    def completions(self, config: KernelConfig, depth: int = 0) -> Iterator[KernelConfig]:
+        if depth == len(self._names):
+            yield config
+            return
+        name = self._names[depth]
+        given = getattr(config, name)
+        legal = self._legal(name, config)
+        if legal is None:
+            if given is None or (name, given) == ("quantize_a", False):
+                yield from self.completions(unchecked_replace(config, **{name: None}), depth + 1)
+            else:
+                self._note(depth, config, Legal((), "the field does not apply, so leave it out"))
+            return
+        if name == "epilogue" and given is not None:
+            legal = Legal([given], legal.rule)
+        values = legal.values if given is None else [given] if given in legal.values else []
+        if not values:
+            self._note(depth, config, legal)
+        for value in values:
+            found = False
+            for complete in self.completions(unchecked_replace(config, **{name: value}), depth + 1):
+                found = True
+                yield complete
+            if found and name not in self._swept:
+                return
+
+    def _legal(self, name: str, config: KernelConfig) -> Legal | None:
+        rule = self._family.rules.get(name)
+        return rule(config) if rule else None
+
+    def _note(self, depth: int, config: KernelConfig, legal: Legal) -> None:
+        if depth > self.dead_end.depth:
+            name = self._names[depth]
+            self.dead_end = _DeadEnd(name != "schedule", depth, name, config, legal, self._family.name)
+
+
+def _distance(value: Any, wanted: Any) -> float:
+    if isinstance(wanted, tuple):
+        return sum(map(_distance, value, wanted))
+    return abs(math.log(value / wanted)) if type(wanted) is int else 0.0
+
+
+def _refusal(dead_ends: Sequence[_DeadEnd]) -> ConfigError:
+    end = next((end for end in dead_ends if end.owns_schedule), dead_ends[0])
+    given = getattr(end.config, end.name)
+    values = list(end.legal.values)
+    if not end.owns_schedule:
+        values = [value for other in dead_ends for value in other.legal.values]
+    subject = f"No {end.name} is legal" if given is None else f"{end.name}={shown(given)} is refused"
+    message = f"{subject} by the {end.family} family on {end.config.arch}: {end.legal.rule}."
+    if values:
+        nearest = sorted(values, key=lambda value: _distance(value, given))[:_NEAREST_SHOWN]
+        label = "Legal" if len(nearest) == len(values) else "Nearest legal"
+        message += f" {label}: {', '.join(map(shown, nearest))}."
+    return ConfigError(message)
+
+
+def serving_families(config: KernelConfig) -> list[Family]:
+    """The families for a config's operation, formats and target. Raises `ConfigError` if there is none."""
+    required = ("op", "a", "arch") if config.op == "quantize" else ("op", "a", "b", "arch")
+    if missing := [name for name in required if getattr(config, name) is None]:
+        raise ConfigError(f"The config needs {' and '.join(missing)}.")
+    if config.op == "quantize" and config.b is not None:
+        raise ConfigError("op=quantize has no b; name the block-scaled format in out_dtype.")
+    serving = [f for f in all_families() if config.arch in f.archs and f.serves(config)]
+    if serving:
+        return serving
+    elsewhere = {
+        arch: None
+        for family in all_families()
+        for arch in family.archs
+        if family.serves(unchecked_replace(config, arch=arch))
+    }
+    operands = f"a={config.a}" + (f", b={config.b}" if config.b else "")
+    remedy = f"It is available on {', '.join(elsewhere)}." if elsewhere else "No target has it."
+    raise ConfigError(f"No kernel computes op={config.op} with {operands} on {config.arch}. {remedy}")
+
+
+def completions(config: KernelConfig, swept: Sequence[str] = SWEPT_FIELDS) -> Iterator[Resolved]:
+    """Every legal way to fill the open `swept` fields, the default first; other fields take defaults.
+
+    Raises `ConfigError`, naming the field, the rule and the nearest legal values, if there is none.
+    """
+    if unknown := [name for name in swept if name not in HOW_FIELDS]:
+        raise ConfigError(f"{unknown[0]!r} cannot be swept; choose among {', '.join(HOW_FIELDS)}.")
+    dead_ends = []
+    found = False
+    for family in serving_families(config):
+        walk = _Walk(family, swept)
+        for complete in walk.completions(config):
+            found = True
+            yield Resolved(complete, family)
+        dead_ends.append(walk.dead_end)
+    if not found:
+        raise _refusal(dead_ends)
+
+
+@functools.lru_cache(maxsize=4096)
+def resolve(config: KernelConfig) -> Resolved:
+    """Fills a config's open fields with the first defaults that go with the given ones."""
+    return next(completions(config, swept=()))
