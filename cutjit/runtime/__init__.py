@@ -1,0 +1,1 @@
+"""Operands, selection, launching and the public operations."""

@@ -1,0 +1,85 @@
+"""The structures and functions of templates/common/abi.h, as Python sees them."""
+
+import ctypes
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+PROBLEM = struct.Struct("@26q")
+ARGUMENTS = struct.Struct("@PPPf PPPf PP Pf Pf PPPP")
+
+
+class Strides(NamedTuple):
+    """Distances in bytes; zero broadcasts."""
+
+    row: int = 0
+    batch: int = 0
+
+
+class OperandStrides(NamedTuple):
+    data: Strides = Strides()
+    scales: Strides = Strides()
+    global_scale: Strides = Strides()
+
+
+class Problem(NamedTuple):
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    a: OperandStrides = OperandStrides()
+    b: OperandStrides = OperandStrides()
+    c: Strides = Strides()
+    d: Strides = Strides()
+    alpha_batch_stride: int = 0
+    beta_batch_stride: int = 0
+    bias_batch_stride: int = 0
+    col_scale_batch_stride: int = 0
+    row_scale_batch_stride: int = 0
+    sm_count: int = 0
+
+    def pack(self) -> bytes:
+        strides = (stride for pair in (*self.a, *self.b, self.c, self.d) for stride in pair)
+        return PROBLEM.pack(*self[:4], *strides, *self[8:])
+
+
+class Arguments(NamedTuple):
+    """The header's `Arguments`, flattened. A factor is read through its pointer unless that is null."""
+
+    a_data: int = 0
+    a_scales: int = 0
+    a_global_pointer: int = 0
+    a_global_value: float = 1.0
+    b_data: int = 0
+    b_scales: int = 0
+    b_global_pointer: int = 0
+    b_global_value: float = 1.0
+    c: int = 0
+    d: int = 0
+    alpha_pointer: int = 0
+    alpha_value: float = 1.0
+    beta_pointer: int = 0
+    beta_value: float = 1.0
+    bias: int = 0
+    col_scale: int = 0
+    row_scale: int = 0
+    offsets: int = 0
+
+    def pack(self) -> bytes:
+        return ARGUMENTS.pack(*self)
+
+
+class EntryPoints(NamedTuple):
+    """A kernel library's functions. Problems and arguments are passed as their packed bytes."""
+
+    workspace_bytes: Callable[[bytes, int], int]
+    launch: Callable[[bytes, bytes, int, int, int], bytes | None]
+
+
+def bind(library: ctypes.CDLL) -> EntryPoints:
+    packed, address, count = ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int
+    workspace_bytes = ctypes.CFUNCTYPE(ctypes.c_size_t, packed, count)
+    launch = ctypes.CFUNCTYPE(ctypes.c_char_p, packed, packed, count, address, address)
+    return EntryPoints(
+        workspace_bytes(("cutjit_workspace_bytes", library)), launch(("cutjit_launch", library))
+    )
