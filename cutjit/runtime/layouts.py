@@ -1,0 +1,131 @@
+"""The orders in which block-scaled data and scales are stored, as permutations of torch tensors.
+
+Everything here takes and gives uint8 tensors of shape [..., rows, columns], on any device.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from cutjit.codegen.formats import FP4_FORMATS
+from cutjit.errors import OperandError
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    """Splits a matrix into (row tile, *row_digits, column tile, *column_digits) and reorders those axes."""
+
+    row_digits: tuple[int, ...]
+    column_digits: tuple[int, ...]
+    order: tuple[int, ...]
+
+    def _axes(self, matrix: torch.Tensor) -> list[int]:
+        rows, columns = matrix.shape[-2:]
+        for digit in self.row_digits:
+            rows //= digit
+        for digit in self.column_digits:
+            columns //= digit
+        return [rows, *self.row_digits, columns, *self.column_digits]
+
+    def apply(self, plain: torch.Tensor) -> torch.Tensor:
+        return _permuted(plain, self._axes(plain), list(self.order))
+
+    def undo(self, tiled: torch.Tensor) -> torch.Tensor:
+        axes = self._axes(tiled)
+        inverse = [self.order.index(axis) for axis in range(len(axes))]
+        return _permuted(tiled, [axes[axis] for axis in self.order], inverse)
+
+
+def _permuted(matrix: torch.Tensor, axes: list[int], order: list[int]) -> torch.Tensor:
+    batch = matrix.shape[0] if matrix.ndim == 3 else 1
+    split = matrix.reshape(batch, *axes).permute(0, *[axis + 1 for axis in order])
+    return split.contiguous().view(matrix.shape)
+
+
+_SCALE_TILINGS = {
+    "128x4": _Tiling((4, 32), (4,), order=(0, 3, 2, 1, 4)),
+    "aiter": _Tiling((2, 16), (2, 4), order=(0, 3, 5, 2, 4, 1)),
+}
+_AITER_DATA = _Tiling((16,), (16,), order=(0, 2, 1, 3))
+# On single codes: element 8j + 2t + h of each 32 goes to nibble j + 4h of word t.
+_PREPARED_CODES = _Tiling((), (4, 4, 2), order=(0, 1, 3, 4, 2))
+
+SCALE_PADDING = {"row_major": (1, 1), "128x4": (128, 4), "aiter": (256, 8)}
+"""The multiples to which each layout pads the rows and the columns of scales."""
+
+DATA_MULTIPLES = {"row_major": (1, 1), "aiter": (16, 64), "prepared": (1, 32)}
+"""The multiples that each layout of data needs of the rows and of K."""
+
+
+def scale_extents(layout: str, rows: int, columns: int) -> tuple[int, int]:
+    """The rows and columns of scales with their padding."""
+    row_multiple, column_multiple = SCALE_PADDING[layout]
+    return (
+        (rows + row_multiple - 1) // row_multiple * row_multiple,
+        (columns + column_multiple - 1) // column_multiple * column_multiple,
+    )
+
+
+def check_data_layout(layout: str, format: str, rows: int, k: int) -> None:
+    """Raises `OperandError` unless a matrix of this format and size can be stored in `layout`."""
+    if layout == "row_major":
+        return
+    if layout not in DATA_MULTIPLES:
+        raise OperandError(
+            f"data_layout={layout} is refused: blocks run along K, which must be contiguous. "
+            f"Use {', '.join(DATA_MULTIPLES)}."
+        )
+    if format not in FP4_FORMATS:
+        raise OperandError(f"data_layout={layout} is for 4-bit formats; keep {format} data row_major.")
+    row_multiple, k_multiple = DATA_MULTIPLES[layout]
+    for name, extent, multiple in (("the row count", rows, row_multiple), ("K", k, k_multiple)):
+        if extent % multiple:
+            raise OperandError(
+                f"data_layout={layout} needs {name} to be a multiple of {multiple}, but it is {extent}. "
+                "Use row_major."
+            )
+
+
+def pack_nibbles(codes: torch.Tensor) -> torch.Tensor:
+    """Two 4-bit codes to a byte, the even one in the low nibble."""
+    return codes[..., 0::2] | (codes[..., 1::2] << 4)
+
+
+def unpack_nibbles(data: torch.Tensor) -> torch.Tensor:
+    return torch.stack((data & 0xF, data >> 4), dim=-1).flatten(-2)
+
+
+def scales_to(layout: str, plain: torch.Tensor) -> torch.Tensor:
+    """Row-major scales in `layout`, padded with zeros."""
+    if layout == "row_major":
+        return plain
+    plain = torch.atleast_2d(plain)
+    rows, columns = plain.shape[-2:]
+    padded = plain.new_zeros((*plain.shape[:-2], *scale_extents(layout, rows, columns)))
+    padded[..., :rows, :columns] = plain
+    return _SCALE_TILINGS[layout].apply(padded)
+
+
+def scales_from(layout: str, stored: torch.Tensor, plain_shape: tuple[int, ...]) -> torch.Tensor:
+    """Scales in `layout` as row-major ones, without their padding."""
+    if layout == "row_major":
+        return stored
+    padded = _SCALE_TILINGS[layout].undo(stored)
+    rows = slice(plain_shape[-2]) if len(plain_shape) > 1 else 0
+    return padded[..., rows, : plain_shape[-1]]
+
+
+def data_to(layout: str, plain: torch.Tensor) -> torch.Tensor:
+    """Row-major data in `layout`."""
+    if layout == "prepared":
+        codes = _PREPARED_CODES.apply(unpack_nibbles(torch.atleast_2d(plain)))
+        return pack_nibbles(codes).view(plain.shape)
+    return _AITER_DATA.apply(plain) if layout == "aiter" else plain
+
+
+def data_from(layout: str, stored: torch.Tensor) -> torch.Tensor:
+    """Data in `layout` as row-major data."""
+    if layout == "prepared":
+        codes = _PREPARED_CODES.undo(unpack_nibbles(torch.atleast_2d(stored)))
+        return pack_nibbles(codes).view(stored.shape)
+    return _AITER_DATA.undo(stored) if layout == "aiter" else stored
