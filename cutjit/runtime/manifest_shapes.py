@@ -1,0 +1,107 @@
+"""The extents that a manifest's workload covers: numbers, lists and, for `m`, ranges."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cutjit.codegen.family import Shape
+from cutjit.codegen.spelling import quoted
+from cutjit.errors import ConfigError
+
+EXTENTS = ("m", "n", "k", "batch", "groups")
+MAX_EXTENT = 2**31 - 1
+
+_WHOLE_NUMBER = r"\s*\+?([0-9]{1,20})(?:\.0+)?\s*"
+_SPAN = re.compile(rf"{_WHOLE_NUMBER}(?:(?:\.\.=?|-|\u2013){_WHOLE_NUMBER})?")
+
+
+def listed(value: Any) -> list[Any]:
+    """A list's items, or a lone value as the only item."""
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _span(name: str, value: Any) -> range:
+    if isinstance(value, range) and value.step == 1:
+        value = f"{value.start}..{value.stop - 1}"
+    match = _SPAN.fullmatch(str(value))
+    if match is None or (match[2] and name != "m"):
+        forms = 'a range such as "1..4096", ' * (name == "m")
+        raise ConfigError(
+            f"{name}={quoted(value)} is not a whole number, {forms}or a list such as [64, 128]."
+        )
+    first, last = int(match[1]), int(match[2] or match[1])
+    if first > last:
+        raise ConfigError(f'{name}={quoted(value)} runs backwards; write "{last}..{first}".')
+    least = 0 if name == "k" or (name == "m" and last > 0) else 1
+    if first < least or last > MAX_EXTENT:
+        raise ConfigError(f"{name}={quoted(value)} is not between 1 and {MAX_EXTENT}.")
+    # A call with no rows launches nothing.
+    return range(max(first, name == "m"), last + 1)
+
+
+def merged(spans: Iterable[range]) -> tuple[range, ...]:
+    """The same numbers in ascending order, as few ranges as possible."""
+    result: list[range] = []
+    for span in sorted(spans, key=lambda span: span.start):
+        if result and span.start <= result[-1].stop:
+            result[-1] = range(result[-1].start, max(result[-1].stop, span.stop))
+        else:
+            result.append(span)
+    return tuple(result)
+
+
+def _spans(name: str, value: Any) -> tuple[range, ...]:
+    if not listed(value):
+        raise ConfigError(f"{name} is an empty list; give it at least one number.")
+    return merged(_span(name, item) for item in listed(value))
+
+
+def _written(values: list[int | str]) -> Any:
+    return values[0] if len(values) == 1 else values
+
+
+@dataclass(frozen=True)
+class ShapeSet:
+    """Every combination of these extents."""
+
+    m: tuple[range, ...]
+    n: tuple[int, ...]
+    k: tuple[int, ...]
+    batch: tuple[int, ...] = (1,)
+    groups: tuple[int, ...] = (1,)
+
+    @classmethod
+    def read(cls, op: str | None, given: Mapping[str, Any]) -> ShapeSet:
+        """Reads the extents of a workload of `op`. Raises `ConfigError`."""
+        has_n = op not in ("gemv", "quantize")
+        required = ["m", *["n"] * has_n, "k", *["groups"] * (op == "grouped_gemm")]
+        if missing := [name for name in required if name not in given]:
+            raise ConfigError(f"A workload of op={op} needs {' and '.join(missing)}.")
+        others = {
+            name: tuple(itertools.chain(*_spans(name, given.get(name, 1)))) for name in EXTENTS if name != "m"
+        }
+        if not has_n and others["n"] != (1,):
+            raise ConfigError(f"op={op} has no n: its matrix is m by k.")
+        if op != "grouped_gemm" and others["groups"] != (1,):
+            raise ConfigError(f"op={op} has no groups; use batch, or op=grouped_gemm.")
+        return cls(_spans("m", given["m"]), **others)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The extents as a manifest holds them."""
+        rows: list[int | str] = [span[0] if len(span) == 1 else f"{span[0]}..{span[-1]}" for span in self.m]
+        others = {name: list(getattr(self, name)) for name in EXTENTS if name != "m"}
+        return {"m": _written(rows)} | {name: _written(values) for name, values in others.items()}
+
+    @property
+    def combinations(self) -> int:
+        """How many shapes there are, counting each range as one."""
+        return math.prod(len(getattr(self, name)) for name in EXTENTS)
+
+    def with_rows(self, rows: Iterable[int]) -> Iterator[Shape]:
+        """The shapes whose `m` is one of `rows`."""
+        return itertools.starmap(Shape, itertools.product(rows, self.n, self.k, self.batch, self.groups))

@@ -1,0 +1,142 @@
+import random
+import struct
+
+import pytest
+
+from cutjit.codegen.config import KernelConfig
+from cutjit.codegen.epilogue import (
+    FUNCTIONS,
+    OPERANDS,
+    Call,
+    Number,
+    Operand,
+    inline_context,
+    operands_of,
+    parse,
+)
+from cutjit.codegen.epilogue.parser import MAX_CHARACTERS, MAX_NESTING, MAX_NODES
+from cutjit.errors import ConfigError
+
+ACC = Operand("acc")
+SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+
+
+def canonical(text):
+    return KernelConfig(epilogue=text).epilogue
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ("((acc))", "acc"),
+        (" ReLU( (alpha*acc)+bias )\r\n", "relu(alpha * acc + bias)"),
+        ("(acc + bias) + c", "acc + bias + c"),
+        ("acc + (bias + c)", "acc + (bias + c)"),
+        ("acc / (alpha * beta)", "acc / (alpha * beta)"),
+        ("+acc * -(2.50)", "acc * -2.5"),
+        ("--acc", "-(-acc)"),
+        ("acc * 0.100000001490116", "acc * 0.1"),
+        ("clamp(acc, -0., 6E0)", "clamp(acc, -0, 6)"),
+    ],
+)
+def test_spellings_share_one_text(written, expected):
+    assert canonical(written) == expected
+    assert canonical(expected) == expected
+
+
+def test_products_bind_tighter_and_chains_lean_left():
+    product = Call("mul", (Call("neg", (Operand("c"),)), Number(2.0)))
+    assert parse("acc - 1 - -c * 2") == Call("sub", (Call("sub", (ACC, Number(1.0))), product))
+
+
+def random_tree(rng, depth):
+    """A tree, and a text for it with every bracket written."""
+    if depth == 0:
+        if rng.random() < 0.5:
+            name = rng.choice(OPERANDS)
+            return Operand(name), name
+        (value,) = struct.unpack("f", struct.pack("I", rng.randrange(0x7F800000) | rng.getrandbits(1) << 31))
+        return Number(value), f"({value!r})"
+    function, arity = rng.choice([*FUNCTIONS.items(), *[(name, 2) for name in SYMBOLS] * 4])
+    trees, texts = zip(*(random_tree(rng, rng.randrange(depth)) for _ in range(arity)), strict=True)
+    text = f"({SYMBOLS[function].join(texts)})" if function in SYMBOLS else f"{function}({','.join(texts)})"
+    return Call(function, trees), text
+
+
+def test_canonical_text_keeps_the_tree_and_every_bit_of_its_numbers():
+    rng = random.Random(0)
+    for _ in range(500):
+        tree, text = random_tree(rng, 3)
+        assert parse(canonical(f"acc*{text}")) == Call("mul", (ACC, tree))
+
+
+@pytest.mark.parametrize(
+    ("text", "pointed_at", "words"),
+    [
+        ("gleu(acc)", "gleu", "Did you mean 'gelu'"),
+        ("acc + bais", "bais", "Did you mean 'bias'"),
+        ("acc ** 2", "**", "expected one of"),
+        ("acc * 2.0f", "f", "expected one of"),
+        ("acc; system(0)", ";", "expected one of"),
+        ("acc // */ c", "//", "expected one of"),
+        ("acc\n+ \u0663", "\u0663", "expected an operand"),
+        ("relu(acc + (c)", "(", "never closed"),
+        ("acc + min(c)", "min", "takes 2 arguments, not 1"),
+        ("(acc, c)", ",", "expected ')'"),
+        ("relu + acc", "+", "'(' after the function relu"),
+        ("acc * 1e39", "1e39", "float32's range"),
+        ("acc * 1e-60", "1e-60", "float32's range"),
+        ("bias + c", "bias", "never uses acc"),
+        ("acc" + " + c" * 20 + " ? 1", "?", "column 85"),
+    ],
+)
+def test_a_refusal_points_at_the_place(text, pointed_at, words):
+    with pytest.raises(ConfigError) as refusal:
+        canonical(text)
+    message, line, marker = str(refusal.value).splitlines()
+    assert words in message
+    assert line[marker.index("^") : len(marker)] == pointed_at
+
+
+@pytest.mark.parametrize("value", ["", "  ", "acc +", 3, b"acc", ["acc"]])
+def test_what_is_no_expression_is_refused(value):
+    with pytest.raises(ConfigError):
+        canonical(value)
+
+
+@pytest.mark.parametrize(
+    ("of_size", "limit"),
+    [
+        (lambda size: "acc".ljust(size), MAX_CHARACTERS),
+        (lambda size: "-" * (size - 1) + "acc", MAX_NODES),
+        (lambda size: "abs(" * (size - 1) + "acc" + ")" * (size - 1), MAX_NODES),
+        (lambda size: "(" * size + "acc" + ")" * size, MAX_NESTING),
+    ],
+)
+def test_limits_are_exact(of_size, limit):
+    assert parse(canonical(of_size(limit))) == parse(of_size(limit))
+    with pytest.raises(ConfigError, match=str(limit)):
+        parse(of_size(limit + 1))
+
+
+def test_any_text_is_parsed_or_refused():
+    rng = random.Random(1)
+    words = [*"()+-*/,. \n\0#e1", "acc", "acc", "min", "relu", "c", "\ud800"]
+    accepted = 0
+    for _ in range(5000):
+        try:
+            text = canonical("".join(rng.choices(words, k=rng.randrange(1, 7))))
+        except ConfigError:
+            continue
+        accepted += 1
+        assert canonical(text) == text
+    assert accepted > 50
+
+
+def test_inline_code_names_only_the_operands_that_it_reads():
+    assert operands_of("acc") == frozenset()
+    assert inline_context("acc") == {"epilogue_flags": "0", "epilogue_expression": "in.acc"}
+    assert inline_context("silu(row_scale * acc) * (c + 1)") == {
+        "epilogue_flags": "cutjit::kC | cutjit::kRowScale",
+        "epilogue_expression": "cutjit::epilogue::silu(in.row_scale * in.acc) * (in.c + 1.0f)",
+    }
