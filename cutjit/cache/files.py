@@ -1,0 +1,51 @@
+"""Writing and removing files so that strangers can change none, whatever the umask."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+PRIVATE = 0o700
+_DIRECTORY_MODE = 0o775
+_FILE_MODE = 0o664
+
+
+def make_directory(path: Path, mode: int = _DIRECTORY_MODE) -> Path:
+    if not path.parent.exists():
+        make_directory(path.parent)
+    path.mkdir(mode, exist_ok=True)
+    return path
+
+
+def write_files(directory: Path, files: Mapping[str, bytes]) -> None:
+    for name, data in files.items():
+        path = directory / name
+        make_directory(path.parent)
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, _FILE_MODE), "wb") as file:
+            file.write(data)
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """Writes a file that readers see either whole or as it was."""
+    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
+    try:
+        write_files(draft.parent, {draft.name: data})
+        draft.replace(path)
+    finally:
+        remove(draft)
+
+
+def remove(path: Path) -> None:
+    """Removes what it can of a file or a tree, following no link."""
+    shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def children(directory: Path) -> list[Path]:
+    """What a directory holds, or nothing if it is missing or unreadable."""
+    try:
+        return sorted(directory.iterdir())
+    except OSError:
+        return []
