@@ -1,0 +1,63 @@
+"""A config on the command line: one option for each field, under the field's name with dashes."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from cutjit.codegen.config import FIELDS, KernelConfig
+
+_HELP = {
+    "op": "gemm, gemv, grouped_gemm or quantize.",
+    "a": "A's format: nvfp4, mxfp4, mxfp8, float16, bfloat16, float8_e4m3fn or float8_e5m2.",
+    "b": "B's format.",
+    "out_dtype": "float16, bfloat16 or float32; for quantize, a block-scaled format.",
+    "epilogue": "An expression such as 'relu(alpha * acc + bias)'.",
+    "quantize_a": "false, true, fused or separate.",
+    "scale_rounding": "even, floor or ceil.",
+    "a_scale_layout": "row_major, 128x4 or aiter.",
+    "b_scale_layout": "As --a-scale-layout.",
+    "out_scale_layout": "As --a-scale-layout; for quantize.",
+    "a_layout": "row_major, column_major, aiter or prepared.",
+    "b_layout": "As --a-layout.",
+    "out_layout": "As --a-layout; for quantize.",
+    "grouping": "offsets or list.",
+    "arch": "The target, such as sm_90a. Default: the current GPU's.",
+    "tile": "MxNxK, such as 128x128x256.",
+    "cluster": "MxNxK, such as 2x1x1.",
+    "schedule": "The mainloop; `cutjit configs` lists them.",
+    "tile_scheduler": "persistent or stream_k.",
+    "stages": "The pipeline's depth.",
+    "split_k": "How many parts K is split into.",
+    "raster": "along_m or along_n.",
+    "swizzle": "The width of the raster's swizzle, in tiles.",
+    "nvcc_flags": "Extra compiler flags, quoted as one argument.",
+}
+
+
+def _option(field: str) -> inspect.Parameter:
+    option = typer.Option("--" + field.replace("_", "-"), help=_HELP[field], metavar="VALUE")
+    return inspect.Parameter(
+        field, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[str | None, option]
+    )
+
+
+def with_config_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces a command's `config` parameter with the options from which it is read."""
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        config = KernelConfig(**{field: values.pop(field) for field in FIELDS})
+        command(config=config, **values)
+
+    own = [
+        parameter
+        for parameter in inspect.signature(command).parameters.values()
+        if parameter.name != "config"
+    ]
+    parameters = [*own, *map(_option, FIELDS)]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
