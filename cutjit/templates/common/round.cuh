@@ -57,7 +57,7 @@ class BlockRounder<Nvfp4, Source, Rounding> {
   using Element = __half;
 
   __device__ __forceinline__ BlockRounder(float amax, float global_scale) {
-    float const wanted = __fdiv_rn(amax, __fmul_rn(6.0f, global_scale));
+    float const wanted = amax == 0.0f ? 0.0f : __fdiv_rn(amax, __fmul_rn(6.0f, global_scale));
     uint8_t const code = isfinite(amax) ? __nv_cvt_float_to_fp8(wanted, __NV_SATFINITE, __NV_E4M3) : 0x7F;
     float const scale = __half2float(__half(__nv_cvt_fp8_to_halfraw(code, __NV_E4M3)));
     divisor_ = __fmul_rn(scale, global_scale);

@@ -1,0 +1,180 @@
+"""FP4 weights on Hopper, which has no FP4 tensor cores: they are decoded in registers into wgmma."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from cutjit.codegen.config import KernelConfig
+from cutjit.codegen.epilogue import inline_context
+from cutjit.codegen.family import Alignment, Family, Legal, Rule, Shape, float_outputs, only
+from cutjit.codegen.formats import BLOCK_FORMATS, FP4_FORMATS, HALF_DTYPES
+from cutjit.codegen.gpus import Gpu
+from cutjit.codegen.hopper import cost
+from cutjit.codegen.hopper.plan import MAX_SPLIT_K, MAX_STAGES, TILE_K, TILES, Plan
+
+_MAX_ROWS = (1 << 31) - 1024
+_MAX_K = 1 << 27
+
+_CPP_TYPES = {"float16": "__half", "bfloat16": "__nv_bfloat16", "float32": "float"}
+_CPP_DATA_LAYOUTS = {"row_major": "RowMajor", "aiter": "Aiter", "prepared": "Prepared"}
+_CPP_SCALE_LAYOUTS = {"row_major": "RowMajor", "128x4": "Scales128x4", "aiter": "ScalesAiter"}
+_SCALE_LAYOUTS = Legal(tuple(_CPP_SCALE_LAYOUTS), "these are the scale layouts")
+
+
+def _quantize_a(config: KernelConfig) -> Legal | None:
+    if config.a not in HALF_DTYPES:
+        return None
+    if (config.a, config.b) == ("float16", "mxfp4"):
+        return Legal(["fused"], "float16 lacks the range of mxfp4's scales, so A has to be quantised too")
+    return Legal([False, "fused"], "A is multiplied as it is, or quantised within the kernel")
+
+
+def _scale_rounding(config: KernelConfig) -> Legal | None:
+    quantizes_to_mx = config.quantize_a and config.b == "mxfp4"
+    return Legal(["even", "floor", "ceil"], "these are the roundings") if quantizes_to_mx else None
+
+
+def _grouping(config: KernelConfig) -> Legal | None:
+    return Legal(["offsets", "list"], "these are the groupings") if config.op == "grouped_gemm" else None
+
+
+def _b_layout(config: KernelConfig) -> Legal:
+    if config.a in HALF_DTYPES and not config.quantize_a:
+        return Legal(tuple(_CPP_DATA_LAYOUTS), "packed data runs along K")
+    return Legal(["row_major", "aiter"], "packed data runs along K, and is prepared only for a 16-bit A")
+
+
+def _b_scale_layout(config: KernelConfig) -> Legal:
+    if config.b_layout == "prepared":
+        return Legal(["128x4", "row_major", "aiter"], _SCALE_LAYOUTS.rule)
+    return _SCALE_LAYOUTS
+
+
+def _split_k(config: KernelConfig) -> Legal:
+    assert config.cluster is not None
+    return Legal(
+        [config.cluster[2]], "K is split over the blocks of a cluster, so split_k is the cluster's K"
+    )
+
+
+def _tile_scheduler(config: KernelConfig) -> Legal | None:
+    if config.split_k != 1:
+        return None
+    return Legal(["persistent"], "blocks take whole tiles in turn; to share a tile's K, use split_k")
+
+
+def _stages(config: KernelConfig) -> Legal:
+    plan = Plan.of(config)
+    return Legal(
+        [stages for stages in range(MAX_STAGES, 1, -1) if plan.fits(stages)],
+        f"a pipeline has 2 to {MAX_STAGES} stages, and at {plan.stage_bytes} bytes each they must fit in "
+        "shared memory",
+    )
+
+
+class HopperFp4(Family):
+    name = "hopper_fp4"
+    archs = ("sm_90a",)
+    priority = 10
+    rules: Mapping[str, Rule] = {
+        "schedule": only("decode", because="FP4 weights are decoded in registers into wgmma"),
+        "quantize_a": _quantize_a,
+        "scale_rounding": _scale_rounding,
+        "out_dtype": float_outputs,
+        "epilogue": only("acc", because="any epilogue will do"),
+        "grouping": _grouping,
+        "a_layout": only("row_major", because="A is read with K contiguous"),
+        "b_layout": _b_layout,
+        "a_scale_layout": lambda config: _SCALE_LAYOUTS if config.a in FP4_FORMATS else None,
+        "b_scale_layout": _b_scale_layout,
+        "tile": only(
+            *TILES,
+            because="M is a width of wgmma, N is 64, 128 or 256, M x N is at most 32768 for the accumulators "
+            f"to fit in registers, and K is {TILE_K}",
+        ),
+        "cluster": only(
+            *((1, 1, k) for k in range(1, MAX_SPLIT_K + 1)),
+            because=f"a cluster splits K alone, over at most {MAX_SPLIT_K} blocks",
+        ),
+        "split_k": _split_k,
+        "tile_scheduler": _tile_scheduler,
+        "stages": _stages,
+    }
+
+    def serves(self, config: KernelConfig) -> bool:
+        is_product = config.op in ("gemm", "grouped_gemm")
+        return is_product and config.b in FP4_FORMATS and config.a in (config.b, *HALF_DTYPES)
+
+    def samples(self, arch: str) -> Iterable[KernelConfig]:
+        gemm = KernelConfig(op="gemm", arch=arch, schedule="decode")
+        grouped = gemm.replace(op="grouped_gemm")
+        return [
+            gemm.replace(a="nvfp4", b="nvfp4", out_dtype="float16"),
+            gemm.replace(a="mxfp4", b="mxfp4", a_scale_layout="128x4", b_scale_layout="128x4"),
+            gemm.replace(a="float16", b="nvfp4"),
+            gemm.replace(a="bfloat16", b="nvfp4", b_layout="prepared"),
+            gemm.replace(
+                a="bfloat16", b="mxfp4", quantize_a="fused", b_layout="aiter", b_scale_layout="aiter"
+            ),
+            grouped.replace(a="bfloat16", b="mxfp4", grouping="offsets"),
+            grouped.replace(a="nvfp4", b="nvfp4", grouping="list", out_dtype="float32"),
+        ]
+
+    def context(self, config: KernelConfig) -> Mapping[str, Any]:
+        assert config.b and config.out_dtype and config.epilogue and config.b_layout and config.b_scale_layout
+        element = _multiplied_type(config)
+        return {
+            "plan": Plan.of(config),
+            "format": config.b.capitalize(),
+            "tokens": _cpp_tokens(config),
+            "weight_layout": _CPP_DATA_LAYOUTS[config.b_layout],
+            "weight_scale_layout": _CPP_SCALE_LAYOUTS[config.b_scale_layout],
+            "output": _CPP_TYPES[config.out_dtype],
+            "grouping": "k" + (config.grouping or "none").capitalize(),
+            "element": _CPP_TYPES[element],
+            "mma_type": "F16" if element == "float16" else "BF16",
+            **inline_context(config.epilogue),
+        }
+
+    def refusal(self, config: KernelConfig, shape: Shape) -> str | None:
+        assert config.b is not None
+        k_multiple = {"aiter": 64, "prepared": 32}.get(config.b_layout or "", BLOCK_FORMATS[config.b].block)
+        if shape.k % k_multiple:
+            return f"K={shape.k} must be a multiple of {k_multiple}"
+        if config.b_layout == "aiter" and shape.n % 16:
+            return f"N={shape.n} must be a multiple of 16"
+        if max(shape.m, shape.n) > _MAX_ROWS or shape.k > _MAX_K:
+            return f"M and N may be at most {_MAX_ROWS}, and K at most {_MAX_K}"
+        return None
+
+    def alignment(self, config: KernelConfig) -> Alignment:
+        return Alignment(
+            a_bytes=8 if config.a in FP4_FORMATS else 16, b_bytes=8 if config.b_layout == "row_major" else 16
+        )
+
+    def shortlist(self, config: KernelConfig) -> Iterable[Mapping[str, Any]]:
+        return cost.shortlist(config)
+
+    def estimate_us(self, config: KernelConfig, shape: Shape, gpu: Gpu) -> float:
+        return cost.estimate_us(config, shape, gpu)
+
+
+def _multiplied_type(config: KernelConfig) -> str:
+    """A's own type if it is multiplied as it is; else the cheapest that holds B's format exactly."""
+    if config.a in HALF_DTYPES and not config.quantize_a:
+        return config.a
+    return "float16" if config.b == "nvfp4" else "bfloat16"
+
+
+def _cpp_tokens(config: KernelConfig) -> str:
+    assert config.a is not None
+    if config.a_scale_layout:
+        return f"PackedTokens<{_CPP_SCALE_LAYOUTS[config.a_scale_layout]}>"
+    if config.quantize_a:
+        rounding = (config.scale_rounding or "even").capitalize()
+        return f"QuantizedTokens<{_CPP_TYPES[config.a]}, ScaleRounding::k{rounding}>"
+    return "WideTokens"
+
+
+FAMILY = HopperFp4()

@@ -1,0 +1,1 @@
+"""The resources and the cost model of the Hopper FP4 family."""

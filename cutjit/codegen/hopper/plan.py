@@ -1,0 +1,77 @@
+"""How a Hopper FP4 kernel divides a block's warps and shared memory. The C++ asserts the byte counts."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from cutjit.codegen.config import KernelConfig
+from cutjit.codegen.formats import BLOCK_FORMATS
+from cutjit.codegen.gpus import KIB, SMEM_CAPACITY_BYTES
+
+TILE_K = 128
+MAX_STAGES = 8
+MAX_SPLIT_K = 8  # The largest cluster that every Hopper GPU can schedule.
+
+# The widths for which CuTe has wgmma atoms without its extended header, which triples the build time.
+_TILE_MS = (128, 64, 32, 16, 8, 96, 192, 256)
+_TILE_NS = (128, 256, 64)
+TILES = tuple((m, n, TILE_K) for m in _TILE_MS for n in _TILE_NS if m * n <= 128 * 256)
+
+_CAPACITY_BYTES = SMEM_CAPACITY_BYTES["sm_90a"]
+_HALF_CAPACITY_BYTES = (_CAPACITY_BYTES - KIB) // 2  # Each block costs 1 KiB more than it asks for.
+_BARRIER_BYTES = 256
+_ATOMS = {"128x4": (128, 4), "aiter": (32, 8)}
+
+
+def _packed_bytes(rows: int, row_step: int, block: int, scale_layout: str) -> int:
+    """One K tile of `rows` rows that start at a multiple of `row_step`, with their scales."""
+    if scale_layout == "row_major":
+        scale_bytes = rows * 16
+    else:
+        atom_rows, atom_columns = _ATOMS[scale_layout]
+        atoms = math.ceil((rows + atom_rows - math.gcd(row_step, atom_rows)) / atom_rows)
+        scale_bytes = atoms * atom_rows * max(TILE_K // block, atom_columns)
+    return math.ceil((rows * TILE_K // 2 + scale_bytes) / KIB) * KIB
+
+
+@dataclass(frozen=True)
+class Plan:
+    tile_m: int
+    tile_n: int
+    split_k: int
+    stage_bytes: int
+    expanded_stages: int
+
+    @staticmethod
+    def of(config: KernelConfig) -> Plan:
+        """For a config whose fields are decided, all but `stages`."""
+        assert config.tile and config.split_k and config.b and config.b_scale_layout
+        tile_m, tile_n, _ = config.tile
+        block = BLOCK_FORMATS[config.b].block
+        a_bytes = tile_m * TILE_K * 2
+        if config.a_scale_layout:
+            row_step = 1 if config.grouping == "offsets" else tile_m
+            a_bytes = _packed_bytes(tile_m, row_step, block, config.a_scale_layout)
+        b_bytes = _packed_bytes(tile_n, tile_n, block, config.b_scale_layout)
+        # A third expanded stage covers the expander's latency where a K tile passes quickly.
+        expanded_stages = 0 if config.b_layout == "prepared" else 3 if tile_m <= 64 else 2
+        return Plan(tile_m, tile_n, config.split_k, a_bytes + b_bytes, expanded_stages)
+
+    @property
+    def consumer_warpgroups(self) -> int:
+        return min(self.tile_n // 64, 2)
+
+    def smem_bytes(self, stages: int) -> int:
+        pipeline_bytes = stages * self.stage_bytes + self.expanded_stages * self.tile_m * TILE_K * 2
+        owned_rows = math.ceil(self.tile_m / 8 / self.split_k) * 8
+        partials_bytes = self.split_k * owned_rows * self.tile_n * 4 if self.split_k > 1 else 0
+        return max(pipeline_bytes, partials_bytes) + _BARRIER_BYTES
+
+    def fits(self, stages: int) -> bool:
+        return self.smem_bytes(stages) <= _CAPACITY_BYTES
+
+    def blocks_per_sm(self, stages: int) -> int:
+        """Two, if half of an SM's registers and shared memory are enough."""
+        accumulators = self.tile_m * self.tile_n // (128 * self.consumer_warpgroups)
+        return 2 if accumulators <= 16 and self.smem_bytes(stages) <= _HALF_CAPACITY_BYTES else 1

@@ -1,0 +1,147 @@
+// Copies boxes of bytes from global to shared memory: by TMA where the matrix is aligned for it, otherwise
+// by cp.async from all the loader's threads.
+#pragma once
+
+#include <cuda.h>
+#include <cudaTypedefs.h>
+
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "common/launch.cuh"
+#include "hopper_fp4/pipeline.cuh"
+
+namespace cutjit::hopper {
+
+// One batch of a matrix of bytes in global memory.
+struct ByteMatrix {
+  char const* base;
+  int64_t row_stride;
+  int rows;
+  int row_bytes;
+};
+
+// The part of a ByteMatrix that one K tile needs, as it lies in shared memory. A swizzled box has rows of
+// exactly the swizzle's span.
+template <int Rows, int RowBytes, bool Swizzled = false>
+struct Box {
+  static constexpr int kRows = Rows, kRowBytes = RowBytes, kBytes = Rows * RowBytes;
+  static constexpr bool kSwizzled = Swizzled;
+  // A TMA box spans at most 256 elements.
+  static constexpr int kElementBytes = RowBytes > 256 ? 4 : 1;
+  static_assert(Rows <= 256 && (!Swizzled || RowBytes == 64 || RowBytes == 128));
+
+  // TMA's swizzles XOR the index of a 16-byte chunk with that of its 128-byte line.
+  static __device__ __forceinline__ uint32_t offset(uint32_t row, uint32_t byte) {
+    uint32_t const plain = row * RowBytes + byte;
+    return Swizzled ? plain ^ (plain / 128 * 16 % RowBytes) : plain;
+  }
+};
+
+struct TensorMap {
+  CUtensorMap descriptor;
+  bool usable;
+  int batch_step;  // 0 where all batches share one matrix.
+
+  // Leaves the map unusable if TMA cannot address the matrix.
+  template <class Box>
+  Error encode(ByteMatrix const& matrix, int64_t batch_stride, int64_t batches) {
+    batch_step = batches > 1 && batch_stride != 0;
+    uint64_t const row_stride = matrix.rows > 1 ? matrix.row_stride : ceil_div(matrix.row_bytes, 16) * 16;
+    uint64_t const strides[] = {row_stride, batch_step ? uint64_t(batch_stride) : row_stride};
+    usable = matrix.row_bytes > 0 && row_stride >= uint64_t(matrix.row_bytes) &&
+             (uintptr_t(matrix.base) | strides[0] | strides[1]) % 16 == 0;
+    if (!usable) return nullptr;
+
+    static auto const encode_tiled = find_encoder();
+    if (!encode_tiled) return "the CUDA driver has no cuTensorMapEncodeTiled";
+    uint64_t const extents[] = {uint64_t(matrix.row_bytes / Box::kElementBytes), uint64_t(matrix.rows),
+                                uint64_t(batch_step ? batches : 1)};
+    uint32_t const box[] = {Box::kRowBytes / Box::kElementBytes, Box::kRows, 1}, steps[] = {1, 1, 1};
+    auto const type =
+        Box::kElementBytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT8;
+    auto const swizzle = !Box::kSwizzled        ? CU_TENSOR_MAP_SWIZZLE_NONE
+                         : Box::kRowBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                : CU_TENSOR_MAP_SWIZZLE_128B;
+    CUresult const status =
+        encode_tiled(&descriptor, type, 3, const_cast<char*>(matrix.base), extents, strides, box, steps,
+                     CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CUtensorMapL2promotion(LAB_PROMOTION),
+                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return status == CUDA_SUCCESS ? nullptr : "cuTensorMapEncodeTiled refused an operand";
+  }
+
+  template <class Box>
+  __device__ __forceinline__ void load(uint8_t* smem, TransactionBarrier& barrier, int batch, int row,
+                                       int byte) const {
+    cute::SM90_TMA_LOAD_3D::copy(&descriptor, reinterpret_cast<uint64_t*>(&barrier),
+                                 uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL), smem,
+                                 byte / Box::kElementBytes, row, batch * batch_step);
+  }
+
+  template <class Box>
+  __device__ __forceinline__ void prefetch_to_l2(int batch, int row, int byte) const {
+    cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&descriptor, byte / Box::kElementBytes, row, batch * batch_step);
+  }
+
+ private:
+  // Through the runtime, so that the library does not link against the driver and loads without one.
+  static PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }
+};
+
+// Copies the first `valid` of `Bytes` bytes, and zeroes the rest.
+template <int Bytes>
+__device__ __forceinline__ void copy_async(uint8_t* smem, char const* source, int valid) {
+  uint32_t const target = cute::cast_smem_ptr_to_uint(smem);
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+                 "r"(valid)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(target), "l"(source),
+                 "n"(Bytes), "r"(valid)
+                 : "memory");
+  }
+}
+
+// Copies a box in pieces of `Granule` bytes, to which the matrix is aligned. Bytes past the end of a row are
+// zeroed. Rows past the end of the matrix are left as they are, since their results are never stored.
+template <class Box, int Granule>
+__device__ __forceinline__ void copy_box(uint8_t* smem, ByteMatrix const& matrix, int row, int byte,
+                                         int thread) {
+  constexpr int kPerRow = Box::kRowBytes / Granule, kRowsPerPass = kWarpgroupThreads / kPerRow;
+  static_assert(kWarpgroupThreads % kPerRow == 0);
+  int const column = thread % kPerRow * Granule;
+  int const valid = min(max(matrix.row_bytes - byte - column, 0), Granule);
+  int const rows = min(Box::kRows, matrix.rows - row);
+  int r = thread / kPerRow;
+  char const* source = matrix.base + (row + r) * matrix.row_stride + (valid ? byte + column : 0);
+#pragma unroll 2
+  for (; r < rows; r += kRowsPerPass, source += kRowsPerPass * matrix.row_stride) {
+    copy_async<Granule>(smem + Box::offset(r, column), source, valid);
+  }
+}
+
+// Copies `Bytes` bytes of each row of a matrix that has no alignment at all, as the aligned words that
+// cover them. In shared memory a row thus starts as far into its first word as it does in global memory.
+template <class Box, int Bytes>
+__device__ __forceinline__ void copy_covering_words(uint8_t* smem, ByteMatrix const& matrix, int row,
+                                                    int byte, int thread) {
+  constexpr int kPerRow = Bytes / 2, kRowsPerPass = kWarpgroupThreads / kPerRow;
+  static_assert(Bytes == 4 || Bytes == 8);
+  int const column = thread % kPerRow * 4;
+  int const rows = min(Box::kRows, matrix.rows - row);
+  int r = thread / kPerRow;
+  char const* source = matrix.base + (row + r) * matrix.row_stride + byte;
+  int const lead = uintptr_t(source) % 4;  // The same in every pass, which advances by a multiple of 4 rows.
+  int const valid = min(min(matrix.row_bytes - byte, Bytes) + lead - column, 4);
+  if (valid <= 0) return;
+#pragma unroll 2
+  for (source += column - lead; r < rows; r += kRowsPerPass, source += kRowsPerPass * matrix.row_stride) {
+    copy_async<4>(smem + Box::offset(r, column), source, valid);
+  }
+}
+
+}  // namespace cutjit::hopper

@@ -1,0 +1,149 @@
+// Applies the global scales and the epilogue to a lane's sums, and stores them straight from registers.
+#pragma once
+
+#include "common/inline_epilogue.cuh"
+#include "common/output.cuh"
+#include "hopper_fp4/traits.cuh"
+
+namespace cutjit::hopper {
+
+template <class Traits>
+class TileWriter {
+  using Output = typename Traits::Output;
+  using Epilogue = typename Traits::Epilogue;
+  static constexpr int kSlabs = Traits::kSlabs, kSplitK = Traits::kSplitK, kChunks = Traits::kOwnedChunks;
+  static constexpr unsigned kOperands = Epilogue::kOperands;
+
+ public:
+  using Sums = float[kSlabs][4 * kChunks];
+
+  // Made before the mainloop, which hides the latency of these reads.
+  __device__ __forceinline__ TileWriter(Call const& call, Tile const& tile)
+      : a_scale_(read(call.arguments.a.global_scale, tile.batch * call.problem.a.global_scale.batch)),
+        b_scale_(read(call.arguments.b.global_scale, tile.batch * call.problem.b.global_scale.batch)) {}
+
+  __device__ __forceinline__ void write(Call const& call, Tile const& tile, Sums const& sums) const {
+    Problem const& problem = call.problem;
+    bool const pairs_aligned =
+        (uintptr_t(call.arguments.d) | problem.d.row | problem.d.batch) % (2 * sizeof(Output)) == 0;
+    if (pairs_aligned && problem.n % 2 == 0 &&
+        (problem.a.global_scale.row | problem.b.global_scale.row) == 0) {
+      write_rows<true>(call, tile, sums);
+    } else {
+      write_rows<false>(call, tile, sums);
+    }
+  }
+
+ private:
+  struct Column {
+    float scale, bias, col_scale;
+  };
+  struct Row {
+    float scale, row_scale, c[kSlabs][2];
+  };
+
+  // Usual: the global scales are not per row, and a lane's two columns can be stored together.
+  template <bool Usual>
+  __device__ __forceinline__ void write_rows(Call const& call, Tile const& tile, Sums const& sums) const {
+    // The operands of a few rows are read together, since reads cannot move past stores that may alias them.
+    constexpr int kRows = 2 * kChunks, kRowsAtOnce = 4;
+    Problem const& problem = call.problem;
+    Arguments const& arguments = call.arguments;
+    LaneRows<Traits> const lane(threadIdx.x % kWarpThreads / 4);
+    int const first_column = tile.column + lane.first, n = problem.n;
+    int const first_row = tile.row + blockIdx.x % kSplitK * 8 + threadIdx.x % 4 * 2;
+    int const rows = min(tile.row_end - tile.row, Traits::kTileM) - (first_row - tile.row);
+    auto const row_step = [](int i) { return i / 2 * 8 * kSplitK + i % 2; };
+    // Lanes outside D read the operands of its last row or column, and store nothing.
+    auto const column_of = [&](int slab, int i) { return min(first_column + 16 * slab + i, n - 1); };
+
+    EpilogueInputs in{};
+    if constexpr (kOperands & kAlpha)
+      in.alpha = read(arguments.alpha, tile.batch * problem.alpha_batch_stride);
+    if constexpr (kOperands & kBeta) in.beta = read(arguments.beta, tile.batch * problem.beta_batch_stride);
+    Column columns[kSlabs][2];
+#pragma unroll
+    for (int i = 0; i < 2 * kSlabs; ++i)
+      columns[i / 2][i % 2] = read_column<Usual>(call, tile.batch, column_of(i / 2, i % 2));
+
+    int64_t const row_stride = problem.d.row;
+    Output* const d = advance_bytes(static_cast<Output*>(arguments.d),
+                                    tile.batch * problem.d.batch + first_row * row_stride) +
+                      first_column;
+#pragma unroll
+    for (int first = 0; first < kRows; first += kRowsAtOnce) {
+      if (row_step(first) >= rows) break;
+      Row operands[kRowsAtOnce];
+#pragma unroll
+      for (int i = first; i < min(first + kRowsAtOnce, kRows); ++i) {
+        operands[i - first] =
+            read_row<Usual>(call, tile.batch, first_row + min(row_step(i), rows - 1), column_of);
+      }
+#pragma unroll
+      for (int i = first; i < min(first + kRowsAtOnce, kRows); ++i) {
+        Row const& row = operands[i - first];
+#pragma unroll
+        for (int slab = 0; slab < kSlabs; ++slab) {
+          float results[2];
+#pragma unroll
+          for (int j = 0; j < 2; ++j) {
+            float const* const chunk = &sums[slab][i / 2 * 4 + i % 2];
+            Column const& column = columns[slab][j];
+            in.acc = (lane.swapped ? chunk[2 - 2 * j] : chunk[2 * j]) * column.scale * row.scale;
+            in.bias = column.bias, in.col_scale = column.col_scale;
+            in.c = row.c[slab][j], in.row_scale = row.row_scale;
+            results[j] = Epilogue::apply(in);
+          }
+          Output* const target = advance_bytes(d, row_step(i) * row_stride) + 16 * slab;
+          int const room = row_step(i) < rows ? n - first_column - 16 * slab : 0;
+          if constexpr (Usual) {
+            if (room > 0) store_pair(target, results[0], results[1]);
+          } else {
+            if (room > 0) target[0] = Output(results[0]);
+            if (room > 1) target[1] = Output(results[1]);
+          }
+        }
+      }
+    }
+  }
+
+  template <bool Usual>
+  __device__ __forceinline__ Column read_column(Call const& call, int batch, int column) const {
+    Problem const& problem = call.problem;
+    Strides const strides = problem.b.global_scale;
+    Column result{Usual ? b_scale_
+                        : read(call.arguments.b.global_scale, batch * strides.batch + column * strides.row)};
+    result.scale *= Traits::kAccumulatorFactor;
+    if constexpr (kOperands & kBias) {
+      result.bias = float(advance_bytes(static_cast<Output const*>(call.arguments.bias),
+                                        batch * problem.bias_batch_stride)[column]);
+    }
+    if constexpr (kOperands & kColScale) {
+      result.col_scale =
+          advance_bytes(call.arguments.col_scale, batch * problem.col_scale_batch_stride)[column];
+    }
+    return result;
+  }
+
+  template <bool Usual, class ColumnOf>
+  __device__ __forceinline__ Row read_row(Call const& call, int batch, int row, ColumnOf column_of) const {
+    Problem const& problem = call.problem;
+    Strides const strides = problem.a.global_scale;
+    Row result{Usual ? a_scale_
+                     : read(call.arguments.a.global_scale, batch * strides.batch + row * strides.row)};
+    if constexpr (kOperands & kRowScale) {
+      result.row_scale = advance_bytes(call.arguments.row_scale, batch * problem.row_scale_batch_stride)[row];
+    }
+    if constexpr (kOperands & kC) {
+      auto const* c = advance_bytes(static_cast<Output const*>(call.arguments.c),
+                                    batch * problem.c.batch + row * problem.c.row);
+#pragma unroll
+      for (int i = 0; i < 2 * kSlabs; ++i) result.c[i / 2][i % 2] = float(c[column_of(i / 2, i % 2)]);
+    }
+    return result;
+  }
+
+  float a_scale_, b_scale_;
+};
+
+}  // namespace cutjit::hopper

@@ -1,0 +1,127 @@
+// What follows from a kernel's config: its types, its warps, its parameters and its shared memory.
+//
+// The kernel computes D transposed. B, the weights, is decoded in registers and is wgmma's 64-row operand; A,
+// the tokens, is wgmma's shared-memory operand, whose narrow widths suit a small M. Warpgroups have three
+// roles:
+//
+//   loader     copies both operands, as they are stored, into the ring of `stages`;
+//   expander   turns a stage's A into 16-bit values, in the order of K in which B decodes, in a second ring;
+//   consumers  decode B, multiply, sum over the cluster if it splits K, and run the epilogue.
+//
+// Prepared weights decode in the natural order of K, so that 16-bit tokens need no expander.
+#pragma once
+
+#include "common/round.cuh"
+#include "hopper_fp4/operand.cuh"
+#include "hopper_fp4/scheduler.cuh"
+
+namespace cutjit::hopper {
+
+// The kinds of A.
+template <class ScaleLayout>
+struct PackedTokens {};  // In B's format.
+
+struct WideTokens {};  // In the type that is multiplied.
+
+template <class Source, ScaleRounding Rounding>
+struct QuantizedTokens {};  // Of type Source, to be rounded to B's format.
+
+template <class Tokens, class Format, int Rows, int RowStep>
+struct StagedTokens : StagedOperand<WideData<Rows>, NoScales> {};
+
+template <class Layout, class Format, int Rows, int RowStep>
+struct StagedTokens<PackedTokens<Layout>, Format, Rows, RowStep>
+    : StagedOperand<PackedData<RowMajor, Rows>, BlockScales<Layout, Format::kBlock, Rows, RowStep>> {};
+
+template <class Config>
+struct Traits : Config {
+  using Config::kGrouping, Config::kTileM, Config::kTileN, Config::kSplitK, Config::kStages,
+      Config::kExpandedStages;
+  using typename Config::Element, typename Config::Format, typename Config::Tokens,
+      typename Config::WeightLayout;
+
+  using Decoder = cutjit::Decoder<Format, Element>;
+  using A = StagedTokens<Tokens, Format, kTileM, kGrouping == Grouping::kOffsets ? 1 : kTileM>;
+  using B = StagedOperand<PackedData<WeightLayout, kTileN>,
+                          BlockScales<typename Config::WeightScaleLayout, Format::kBlock, kTileN, kTileN>>;
+  using Expanded = WideData<kTileM>;
+
+  static constexpr bool kPrepared = std::is_same_v<WeightLayout, Prepared>;
+  static constexpr bool kHasExpander = !kPrepared;
+  // What the accumulators must be multiplied by to undo the decoder's factors.
+  static constexpr float kAccumulatorFactor =
+      Decoder::kFactor * (std::is_same_v<Tokens, WideTokens> ? 1.0f : Decoder::kFactor);
+
+  // A slab is the 16 rows of B that a warp gives to one wgmma.
+  static constexpr int kConsumers = Config::kConsumerWarpgroups;
+  static constexpr int kSlabs = kTileN / 64 / kConsumers;
+  static constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
+  static constexpr int kThreads = kConsumerThreads + (1 + kHasExpander) * kWarpgroupThreads;
+
+  // For each slab and chunk of eight tokens, a lane has two columns of D in each of two rows.
+  static constexpr int kChunks = kTileM / 8;
+  static constexpr int kOwnedChunks = ceil_div(kChunks, kSplitK);
+
+  struct Params {
+    OperandMaps a_maps, b_maps;
+    GroupList<kGrouping> calls;
+
+    __device__ __forceinline__ bool all_by_tma() const {
+      return kGrouping != Grouping::kList && A::all_by_tma(a_maps) && B::all_by_tma(b_maps);
+    }
+    __host__ __device__ Source a(Call const& call, int batch, int first_row) const {
+      return {call.arguments.a,    call.problem.a, a_maps,   int(call.problem.m),
+              int(call.problem.k), batch,          first_row};
+    }
+    __host__ __device__ Source b(Call const& call, int batch, int first_row) const {
+      return {call.arguments.b,    call.problem.b, b_maps,   int(call.problem.n),
+              int(call.problem.k), batch,          first_row};
+    }
+    __device__ __forceinline__ Source a(Tile const& tile) const {
+      return a(calls[tile.group], tile.batch, tile.row);
+    }
+    __device__ __forceinline__ Source b(Tile const& tile) const {
+      return b(calls[tile.group], tile.batch, tile.column);
+    }
+  };
+
+  struct Stage {
+    uint8_t a[A::kBytes];
+    uint8_t b[B::kBytes];
+  };
+
+  static constexpr int kPipelineBytes = kStages * sizeof(Stage) + kExpandedStages * Expanded::kBytes;
+  static constexpr int kPartialsBytes =
+      kSplitK > 1 ? kSplitK * kOwnedChunks * kSlabs * kConsumerThreads * 16 : 0;
+
+  struct Shared {
+    // The two rings; after the mainloop, the partial sums of the cluster.
+    uint8_t buffers[kPipelineBytes > kPartialsBytes ? kPipelineBytes : kPartialsBytes];
+    Ring<kStages> loaded;
+    Ring<kHasExpander ? kExpandedStages : 1> expanded;
+    TransactionBarrier partials_arrived;
+
+    __device__ __forceinline__ Stage& stage(int index) { return reinterpret_cast<Stage*>(buffers)[index]; }
+    __device__ __forceinline__ uint8_t* expanded_stage(int index) {
+      return buffers + kStages * sizeof(Stage) + index * Expanded::kBytes;
+    }
+  };
+};
+
+// Which rows of B a consumer lane has. Any assignment suits wgmma. This one gives a lane two adjacent columns
+// of D to store together, and swaps them in half of the quads, which frees its reads of bank conflicts.
+template <class Traits>
+struct LaneRows {
+  int first;
+  bool swapped;
+
+  __device__ __forceinline__ explicit LaneRows(int quad)
+      : first(threadIdx.x / kWarpThreads * Traits::kSlabs * 16 + 2 * quad), swapped((quad ^ quad >> 2) & 1) {}
+
+  // `half` is 0 for what wgmma takes for row `quad` of the slab, and 1 for row `quad + 8`.
+  __device__ __forceinline__ int operator()(int slab, int half) const {
+    return first + (half ^ swapped) + 16 * slab;
+  }
+};
+
+}  // namespace cutjit::hopper
