@@ -6,7 +6,7 @@ import functools
 import numbers
 import operator
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ import torch
 from cutjit.codegen import spelling
 from cutjit.codegen.formats import BLOCK_FORMATS
 from cutjit.errors import OperandError
-from cutjit.runtime import layouts, quantize_torch
+from cutjit.runtime import layouts, quantize_torch, relayout
+from cutjit.runtime.fit import AMPLE_ALIGNMENT_BYTES
 
 GlobalScale = float | torch.Tensor
 
@@ -24,25 +25,27 @@ _SCALE_DTYPES = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.float8_e8m0fnu, "m
 _block_format = spelling.one_of(BLOCK_FORMATS)
 
 
-def _name(field: str, value: Any, canonical: Collection[str], read: spelling.Reader) -> str:
-    # The readers' regular expressions are slow, and torch.compile need not trace them.
+def read_name(field: str, value: Any, canonical: Collection[str], read: spelling.Reader) -> str:
+    """Reads a name. A canonical one skips the reader, which is slow, and which torch.compile cannot trace."""
     return value if isinstance(value, str) and value in canonical else read(field, value)
 
 
 def read_format(value: Any) -> str:
-    return _name("format", value, BLOCK_FORMATS, _block_format)
+    return read_name("format", value, BLOCK_FORMATS, _block_format)
 
 
 def read_scale_layout(value: Any) -> str:
-    return _name("scale_layout", value, layouts.SCALE_PADDING, spelling.scale_layout)
+    return read_name("scale_layout", value, layouts.SCALE_PADDING, spelling.scale_layout)
 
 
 def read_data_layout(value: Any) -> str:
-    return _name("data_layout", value, layouts.DATA_MULTIPLES, spelling.data_layout)
+    return read_name("data_layout", value, layouts.DATA_MULTIPLES, spelling.data_layout)
 
 
 def read_global_scale(value: Any, leading: tuple[int, ...], device: torch.device) -> GlobalScale:
     """A float, or an fp32 tensor on `device` that broadcasts against `leading`: (rows) or (groups, rows)."""
+    if type(value) is float and abs(value) <= _FP32_MAX:
+        return value
     if not isinstance(value, torch.Tensor):
         if (
             isinstance(value, bool)
@@ -55,6 +58,8 @@ def read_global_scale(value: Any, leading: tuple[int, ...], device: torch.device
         return float(value)
     if not value.is_floating_point():
         raise OperandError(f"global_scale is a {value.dtype} tensor; give a float32 one.")
+    if value.requires_grad:
+        value = value.detach()
     if value.dtype != torch.float32 or value.device != device:
         value = value.to(device, torch.float32)
     if value.ndim == 0:
@@ -111,16 +116,8 @@ def _check_dense_batches(name: str, tensor: torch.Tensor, layout: str, is_batche
         )
 
 
-def scale_shape(format: str, shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
-    """The shape that `BlockScaled.scales` has for values of this shape."""
-    columns = shape[-1] // BLOCK_FORMATS[format].block
-    if layout == "row_major":
-        return (*shape[:-1], columns)
-    return (*shape[:-2], *layouts.scale_extents(layout, shape[-2] if len(shape) > 1 else 1, columns))
-
-
 def _shaped_scales(scales: torch.Tensor, format: str, shape: tuple[int, ...], layout: str) -> torch.Tensor:
-    wanted = scale_shape(format, shape, layout)
+    wanted = layouts.scale_shape(format, shape, layout)
     if layout == "row_major":
         if tuple(scales.shape) != wanted:
             raise OperandError(
@@ -139,13 +136,6 @@ def _shaped_scales(scales: torch.Tensor, format: str, shape: tuple[int, ...], la
         scales = scales.permute(5, 2, 4, 0, 1, 3)
     _check_dense_batches("scales", scales, layout, len(shape) == 3 and scales.shape[0] == batch)
     return scales if tuple(scales.shape) == wanted else scales.view(wanted)
-
-
-def byte_strides(tensor: torch.Tensor) -> tuple[int, int]:
-    """The row and batch strides of [..., rows, columns]: dense for a lone row, zero for a lone matrix."""
-    shape, strides, size = tensor.shape, tensor.stride(), tensor.element_size()
-    row = strides[-2] if len(shape) > 1 and shape[-2] > 1 else shape[-1]
-    return row * size, strides[0] * size if len(shape) == 3 and shape[0] > 1 else 0
 
 
 def global_scale_strides(global_scale: GlobalScale) -> tuple[int, int]:
@@ -195,14 +185,14 @@ class BlockScaled:
             raise OperandError(f"data has shape {list(data.shape)}; it must have 1 to 3 dimensions, K last.")
         if scales.device != data.device:
             raise OperandError(f"data is on {data.device} and scales on {scales.device}; move one of them.")
-        shape = (*data.shape[:-1], data.shape[-1] * 8 // bits)
+        shape = layouts.value_shape(format, data)
         if shape[-1] % block:
             raise OperandError(
                 f"data of shape {list(data.shape)} holds K={shape[-1]}, but {format} needs a multiple of "
                 f"{block}. K must be the last dimension."
             )
         _check_k_contiguous("data", data)
-        layouts.check_data_layout(data_layout, format, shape[-2] if data.ndim > 1 else 1, shape[-1])
+        layouts.check_data_layout(data_layout, format, shape)
         if data_layout == "aiter":
             _check_dense_batches("data", data, data_layout, data.ndim == 3)
         if format != "nvfp4":
@@ -218,8 +208,7 @@ class BlockScaled:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the values, with K counted in elements."""
-        *leading, k_bytes = self.data.shape
-        return (*leading, k_bytes * 8 // BLOCK_FORMATS[self.format].element_bits)
+        return layouts.value_shape(self.format, self.data)
 
     @property
     def ndim(self) -> int:
@@ -229,12 +218,16 @@ class BlockScaled:
     def device(self) -> torch.device:
         return self.data.device
 
+    @property
+    def parts(self) -> relayout.Parts:
+        return relayout.Parts(self.data, self.scales, self.data_layout, self.scale_layout)
+
     @functools.cached_property
     def strides(self) -> tuple[int, ...]:
         """The row and batch strides, in bytes, of the data, the scales and the global scale."""
         return (
-            *byte_strides(self.data),
-            *byte_strides(self.scales),
+            *layouts.byte_strides(self.data),
+            *layouts.byte_strides(self.scales),
             *global_scale_strides(self.global_scale),
         )
 
@@ -243,11 +236,11 @@ class BlockScaled:
         """All that a launch depends on besides addresses and the global scale's value."""
         names = (self.format, self.scale_layout, self.data_layout)
         has_tensor = isinstance(self.global_scale, torch.Tensor)
-        return (*names, self.data.get_device(), has_tensor, *self.shape, *self.strides)
+        return (self.data.get_device(), *names, has_tensor, *self.shape, *self.strides)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy may have other strides, or be loaded onto another device.
-        return {name: value for name, value in vars(self).items() if name not in ("strides", "signature")}
+        # Leaves out what was memoised: a copy may have other strides, or be loaded onto another device.
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def __repr__(self) -> str:
         return (
@@ -310,10 +303,16 @@ class BlockScaled:
             global_scale=global_scale,
         )
 
-    def _row_major_parts(self) -> tuple[torch.Tensor, torch.Tensor]:
-        plain_shape = scale_shape(self.format, self.shape, "row_major")
-        scales = layouts.scales_from(self.scale_layout, self.scales, plain_shape)
-        return layouts.data_from(self.data_layout, self.data), scales
+    def with_parts(self, parts: relayout.Parts) -> BlockScaled:
+        """Other data and scales under this format and global scale."""
+        return BlockScaled(
+            parts.data,
+            parts.scales,
+            self.format,
+            scale_layout=parts.scale_layout,
+            data_layout=parts.data_layout,
+            global_scale=self.global_scale,
+        )
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> BlockScaled:
         """The same values on another device."""
@@ -328,7 +327,8 @@ class BlockScaled:
             raise OperandError(
                 f"dequantize needs a floating-point torch dtype, not {spelling.quoted(dtype)}."
             )
-        return quantize_torch.decode(*self._row_major_parts(), self.format, self.global_scale, dtype)
+        plain = relayout.with_torch(self.parts, self.format, "row_major", "row_major")
+        return quantize_torch.decode(plain.data, plain.scales, self.format, self.global_scale, dtype)
 
     def with_layout(self, scale_layout: str | None = None, data_layout: str | None = None) -> BlockScaled:
         """The same values in other layouts. What keeps its layout is shared, not copied."""
@@ -336,22 +336,43 @@ class BlockScaled:
         data_layout = self.data_layout if data_layout is None else read_data_layout(data_layout)
         if (scale_layout, data_layout) == (self.scale_layout, self.data_layout):
             return self
-        layouts.check_data_layout(data_layout, self.format, (1, *self.shape)[-2], self.shape[-1])
-        data, scales = self._row_major_parts()
-        return BlockScaled(
-            self.data if data_layout == self.data_layout else layouts.data_to(data_layout, data),
-            self.scales
-            if scale_layout == self.scale_layout
-            else layouts.scales_to(scale_layout, scales).contiguous(),
-            self.format,
-            scale_layout=scale_layout,
-            data_layout=data_layout,
-            global_scale=self.global_scale,
-        )
+        layouts.check_data_layout(data_layout, self.format, self.shape)
+        return self.with_parts(relayout.convert(self.parts, self.format, data_layout, scale_layout))
 
     def repacked(self) -> BlockScaled:
-        """A dense, aligned copy in the same layouts, with zeros in the scales' padding."""
-        plain_shape = scale_shape(self.format, self.shape, "row_major")
-        scales = layouts.scales_from(self.scale_layout, self.scales, plain_shape)
-        data, scales = (part.clone(memory_format=torch.contiguous_format) for part in (self.data, scales))
-        return self._with(data, layouts.scales_to(self.scale_layout, scales), self.global_scale)
+        """The same values and layouts, dense and aligned, with zeros in the scales' padding."""
+        data = self.data
+        if data.data_ptr() % AMPLE_ALIGNMENT_BYTES or not data.is_contiguous():
+            data = data.clone(memory_format=torch.contiguous_format)
+        plain = relayout.with_torch(self.parts, self.format, self.data_layout, "row_major").scales
+        return self._with(data, layouts.scales_to(self.scale_layout, plain).contiguous(), self.global_scale)
+
+
+@functools.lru_cache(maxsize=4096)
+def _dense_on_meta(format: str, shape: tuple[int, ...], scale_layout: str, has_tensor: bool) -> BlockScaled:
+    data, scales = (
+        torch.empty(part, dtype=torch.uint8, device="meta")
+        for part in (layouts.data_shape(format, shape), layouts.scale_shape(format, shape, scale_layout))
+    )
+    global_scale = torch.empty((), dtype=torch.float32, device="meta") if has_tensor else None
+    return BlockScaled(data, scales, format, scale_layout=scale_layout, global_scale=global_scale)
+
+
+def uninitialized(
+    like: torch.Tensor, format: str, scale_layout: str, global_scale: GlobalScale
+) -> BlockScaled:
+    """Room for the values of `like`, from checked arguments, in a fraction of the constructor's time."""
+    has_tensor = not isinstance(global_scale, float)
+    model = _dense_on_meta(format, like.shape, scale_layout, has_tensor)
+    result = object.__new__(BlockScaled)
+    vars(result).update(
+        data=like.new_empty(model.data.shape, dtype=torch.uint8),
+        scales=like.new_empty(model.scales.shape, dtype=torch.uint8),
+        format=format,
+        scale_layout=scale_layout,
+        data_layout="row_major",
+        global_scale=global_scale,
+    )
+    if isinstance(global_scale, float) or global_scale.ndim == 0:
+        vars(result).update(strides=model.strides, signature=(like.get_device(), *model.signature[1:]))
+    return result

@@ -1,13 +1,13 @@
 """The orders in which block-scaled data and scales are stored, as permutations of torch tensors.
 
-Everything here takes and gives uint8 tensors of shape [..., rows, columns], on any device.
+The permutations take and give uint8 tensors of shape [..., rows, columns], on any device.
 """
 
 from dataclasses import dataclass
 
 import torch
 
-from cutjit.codegen.formats import FP4_FORMATS
+from cutjit.codegen.formats import BLOCK_FORMATS, FP4_FORMATS
 from cutjit.errors import OperandError
 
 
@@ -50,6 +50,8 @@ _AITER_DATA = _Tiling((16,), (16,), order=(0, 2, 1, 3))
 # On single codes: element 8j + 2t + h of each 32 goes to nibble j + 4h of word t.
 _PREPARED_CODES = _Tiling((), (4, 4, 2), order=(0, 1, 3, 4, 2))
 
+_VECTOR_BYTES = 16
+
 SCALE_PADDING = {"row_major": (1, 1), "128x4": (128, 4), "aiter": (256, 8)}
 """The multiples to which each layout pads the rows and the columns of scales."""
 
@@ -66,8 +68,44 @@ def scale_extents(layout: str, rows: int, columns: int) -> tuple[int, int]:
     )
 
 
-def check_data_layout(layout: str, format: str, rows: int, k: int) -> None:
-    """Raises `OperandError` unless a matrix of this format and size can be stored in `layout`."""
+def scale_shape(format: str, shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
+    """The shape that `BlockScaled.scales` has for values of this shape."""
+    columns = shape[-1] // BLOCK_FORMATS[format].block
+    if layout == "row_major":
+        return (*shape[:-1], columns)
+    return (*shape[:-2], *scale_extents(layout, shape[-2] if len(shape) > 1 else 1, columns))
+
+
+def data_shape(format: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of the bytes that hold values of this shape."""
+    return (*shape[:-1], shape[-1] * BLOCK_FORMATS[format].element_bits // 8)
+
+
+def value_shape(format: str, data: torch.Tensor) -> tuple[int, ...]:
+    """The shape of the values that these bytes hold."""
+    *leading, k_bytes = data.shape
+    return (*leading, k_bytes * 8 // BLOCK_FORMATS[format].element_bits)
+
+
+def byte_strides(tensor: torch.Tensor) -> tuple[int, int]:
+    """The row and batch strides of [..., rows, columns]: dense for a lone row, zero for a lone matrix."""
+    shape, strides, size = tensor.shape, tensor.stride(), tensor.element_size()
+    row = strides[-2] if len(shape) > 1 and shape[-2] > 1 else shape[-1]
+    return row * size, strides[0] * size if len(shape) == 3 and shape[0] > 1 else 0
+
+
+def vector_aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` if its rows can be read 16 bytes at a time, else a dense copy. Rows are whole vectors long."""
+    if tensor.data_ptr() % _VECTOR_BYTES == 0 and (
+        tensor.is_contiguous()
+        or (tensor.stride(-1) == 1 and not any(step % _VECTOR_BYTES for step in byte_strides(tensor)))
+    ):
+        return tensor
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def check_data_layout(layout: str, format: str, shape: tuple[int, ...]) -> None:
+    """Raises `OperandError` unless values of this format and shape can be stored in `layout`."""
     if layout == "row_major":
         return
     if layout not in DATA_MULTIPLES:
@@ -77,6 +115,7 @@ def check_data_layout(layout: str, format: str, rows: int, k: int) -> None:
         )
     if format not in FP4_FORMATS:
         raise OperandError(f"data_layout={layout} is for 4-bit formats; keep {format} data row_major.")
+    rows, k = (1, *shape)[-2:]
     row_multiple, k_multiple = DATA_MULTIPLES[layout]
     for name, extent, multiple in (("the row count", rows, row_multiple), ("K", k, k_multiple)):
         if extent % multiple:

@@ -12,13 +12,15 @@ _E4M3_NAN = 0x7F
 _E8M0_NAN = 0xFF
 _FP32_MANTISSA_BITS = 23
 
+MX_ROUNDINGS = ("even", "floor", "ceil")
+
 # The exponent of each MX element format's largest value.
 _MX_TOP_EXPONENT = {"mxfp4": 2, "mxfp8": 8}
 # Added to the bits of an amax, these carry into its exponent when the rule rounds the scale up: `ceil`
-# above the mantissa of the largest element (1.5, 1.75), `even` from halfway between that and 2.
+# past the mantissa of the largest element (1.5, 1.75), and `even` from a mantissa of 1.75 on.
 _MX_CARRY = {
     "mxfp4": {"floor": 0, "ceil": 0x3FFFFF, "even": 0x200000},
-    "mxfp8": {"floor": 0, "ceil": 0x1FFFFF, "even": 0x080000},
+    "mxfp8": {"floor": 0, "ceil": 0x1FFFFF, "even": 0x200000},
 }
 
 
@@ -72,7 +74,7 @@ def _mx_blocks(
 
 
 def encode(
-    x: torch.Tensor, format: str, global_scale: float | torch.Tensor, rounding: str
+    x: torch.Tensor, format: str, global_scale: float | torch.Tensor, rounding: str | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The row-major data and scales of `x`. A tensor of global scales broadcasts against `x.shape[:-1]`."""
     block = BLOCK_FORMATS[format].block
@@ -81,7 +83,7 @@ def encode(
     if format == "nvfp4":
         codes, scales = _nvfp4_blocks(blocks, amax, _on_device(global_scale, x).unsqueeze(-1))
     else:
-        codes, scales = _mx_blocks(blocks, amax, format, rounding)
+        codes, scales = _mx_blocks(blocks, amax, format, rounding or "even")
     codes = codes.flatten(-2)
     return codes if format == "mxfp8" else layouts.pack_nibbles(codes), scales
 
