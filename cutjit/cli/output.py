@@ -1,16 +1,11 @@
 """How commands print: reports on stdout, decorated only on a terminal; everything else on stderr."""
 
-from __future__ import annotations
-
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
-
-if TYPE_CHECKING:
-    from rich.progress import Progress
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
@@ -47,20 +42,3 @@ def print_code(text: str, language: str) -> None:
 
     highlighted = Syntax(text, language, theme="ansi_dark").highlight(text.rstrip("\n"))
     Console().print(highlighted, soft_wrap=True, end="")
-
-
-def progress() -> Progress:
-    """A progress bar on stderr, which stays silent unless that is a terminal."""
-    from rich import progress as bars
-    from rich.console import Console
-
-    return bars.Progress(
-        bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(),
-        bars.MofNCompleteColumn(),
-        bars.TimeElapsedColumn(),
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-        disable=not sys.stderr.isatty(),
-    )

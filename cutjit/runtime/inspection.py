@@ -87,7 +87,7 @@ def resources(entry: Entry) -> Resources:
 
 
 def _tool_folders() -> Iterator[str]:
-    """The toolkit's own tools come first, as they know all its targets. torch brings triton, and its copies."""
+    """The toolkit's own tools come first, as they know all its targets. triton comes with torch."""
     with contextlib.suppress(ToolchainError):
         yield str(toolchain.find_nvcc().parent)
     yield from (str(home / "bin") for home in (*toolchain.installed_homes(), *toolchain.wheel_homes()))

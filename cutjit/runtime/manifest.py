@@ -54,7 +54,7 @@ class Manifest:
         """A document that reads back as this manifest, with each entry naming its own target."""
         workloads = [
             workload.config.to_dict()
-            | ({"gpu": [gpu.name for gpu in workload.gpus]} if workload.gpus else {})
+            | ({"gpu": names} if (names := [gpu.name for gpu in workload.gpus if gpu.name in GPUS]) else {})
             | workload.shapes.to_dict()
             for workload in self.workloads
         ]

@@ -1,0 +1,131 @@
+"""`cutjit configs`: the legal configs or, for a shape, selection's ranking and its reasons."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from cutjit.cli.config_options import with_config_options
+from cutjit.cli.output import JsonOption, print_json, print_table, say
+from cutjit.codegen.config import FIELDS, HOW_FIELDS, KernelConfig
+from cutjit.codegen.family import Shape
+from cutjit.codegen.gpus import Gpu
+from cutjit.codegen.legality import SWEPT_FIELDS, completions
+from cutjit.codegen.spelling import quoted, shown
+from cutjit.errors import ConfigError
+from cutjit.runtime import selection
+from cutjit.runtime.kernel import with_arch
+from cutjit.runtime.manifest_shapes import ShapeSet
+
+
+def _print_configs(rows: Sequence[tuple[KernelConfig, Mapping[str, object]]]) -> None:
+    """A table of configs and notes on them. What all of them compute alike is said once, above it."""
+    values = {name: {getattr(config, name) for config, _ in rows} for name in FIELDS}
+    used = [name for name in FIELDS if values[name] != {None}]
+    columns = [name for name in used if name in HOW_FIELDS or len(values[name]) > 1]
+    say(" ".join(f"{name}={shown(*values[name])}" for name in used if name not in columns))
+
+    def cell(value: object) -> str:
+        return "-" if value is None else shown(value)
+
+    print_table(
+        [*columns, *rows[0][1]],
+        [[*(cell(getattr(config, name)) for name in columns), *notes.values()] for config, notes in rows],
+    )
+
+
+def _list_legal(config: KernelConfig, sweep: str | None, as_json: bool) -> None:
+    swept = re.findall(r"[^\s,]+", sweep.lower().replace("-", "_")) if sweep is not None else SWEPT_FIELDS
+    legal = list(completions(with_arch(config), swept))
+    if as_json:
+        print_json([resolved.requested.to_dict() for resolved in legal])
+    else:
+        _print_configs([(resolved.requested, {"family": resolved.family.name}) for resolved in legal])
+
+
+def _read_shape(op: str | None, text: str, counts: Mapping[str, int | None]) -> Shape:
+    parts = re.split(r"[xX\u00d7,]", text)
+    if op is None:
+        raise ConfigError("The config needs op.")
+    has_n = op not in ("gemv", "quantize") or len(parts) == 3
+    names = ("m", "n", "k") if has_n else ("m", "k")
+    if len(parts) != len(names) or not all(part.strip().isdecimal() for part in parts):
+        raise ConfigError(f"--shape {quoted(text)} is not {'x'.join(names).upper().replace('X', 'x')}.")
+    given = {name: count for name, count in counts.items() if count is not None}
+    shapes = ShapeSet.read(op, {**dict(zip(names, parts, strict=True)), **given})
+    return next(shapes.with_rows(shapes.m[0]))
+
+
+def _reasons(candidate: selection.Candidate, chosen: selection.Candidate, fastest_us: float) -> str:
+    behind = candidate.estimate_us / fastest_us - 1
+    if candidate.resolved == chosen.resolved:
+        verdict = "chosen: measured by tuning" if behind else "chosen: the lowest estimate"
+    else:
+        verdict = f"{behind:.0%} above the lowest estimate"
+    quantizes = "quantises a first" if candidate.resolved.quantizer else ""
+    return "; ".join(filter(None, (verdict, quantizes, str(candidate.conversions))))
+
+
+def _show_ranking(config: KernelConfig, shape: Shape, gpu: Gpu, as_json: bool) -> None:
+    chosen = selection.choose(config, shape, gpu)
+    ranking = selection.rank(config, shape, gpu)
+    ordered = [chosen, *(candidate for candidate in ranking if candidate.resolved != chosen.resolved)]
+    fastest_us = min(candidate.estimate_us for candidate in ordered)
+    rows: list[tuple[KernelConfig, dict[str, Any]]] = [
+        (
+            candidate.resolved.requested,
+            {
+                "family": candidate.resolved.family.name,
+                "estimate_us": round(candidate.estimate_us, 2),
+                "reason": _reasons(candidate, chosen, fastest_us),
+            },
+        )
+        for candidate in ordered
+    ]
+    refused = selection.refusals(config.replace(arch=gpu.arch), shape)
+    if as_json:
+        print_json(
+            {
+                "gpu": gpu.name,
+                "ranking": [{"config": each.to_dict(), **notes} for each, notes in rows],
+                "refused": [{"config": each.to_dict(), "reason": why} for each, why in refused],
+            }
+        )
+        return
+    say(f"M={shape.m} N={shape.n} K={shape.k} batch={shape.batch} groups={shape.groups} on {gpu.name}")
+    _print_configs(rows)
+    if refused:
+        say("\nCannot compute this shape:")
+        _print_configs([(each, {"reason": why}) for each, why in refused])
+
+
+@with_config_options
+def configs(
+    config: KernelConfig,
+    shape: Annotated[
+        str | None, typer.Option(metavar="MxNxK", help="Rank for this shape; MxK for gemv and quantize.")
+    ] = None,
+    batch: Annotated[int | None, typer.Option(help="The shape's batch.")] = None,
+    groups: Annotated[int | None, typer.Option(help="The shape's groups; M is then their total.")] = None,
+    gpu: Annotated[str | None, typer.Option(metavar="MODEL", help="The GPU, such as H100-SXM.")] = None,
+    sweep: Annotated[
+        str | None, typer.Option(metavar="FIELDS", help=f"What to vary. Default: {','.join(SWEPT_FIELDS)}.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the legal configs, the default first; with --shape, rank them as a call would."""
+    if shape is None:
+        if batch is not None or groups is not None:
+            raise ConfigError("--batch and --groups describe a shape, so they need --shape.")
+        arch = selection.target_gpu(config, gpu).arch if gpu else config.arch
+        _list_legal(config.replace(arch=arch), sweep, as_json)
+    elif sweep is not None:
+        raise ConfigError("--sweep does not go with --shape, which ranks the configs that selection weighs.")
+    else:
+        extents = _read_shape(config.op, shape, {"batch": batch, "groups": groups})
+        _show_ranking(config, extents, selection.target_gpu(config, gpu), as_json)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(configs)

@@ -1,0 +1,145 @@
+"""`cutjit inspect`: a kernel's source, config, PTX, SASS or resources."""
+
+import dataclasses
+import enum
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cutjit import cache
+from cutjit.cli.config_options import with_config_options
+from cutjit.cli.output import JsonOption, print_code, print_json, print_table, say, warn
+from cutjit.codegen.config import KernelConfig
+from cutjit.errors import ConfigError
+from cutjit.runtime import inspection
+from cutjit.runtime.kernel import get_kernel
+
+_BUILD_SCRIPT = "build.sh"
+_CONFIG_FILE = "config.json"
+_LONGEST_NAME = 72
+
+
+class Emit(enum.StrEnum):
+    SOURCE = "source"
+    CONFIG = "config"
+    PTX = "ptx"
+    SASS = "sass"
+    RESOURCES = "resources"
+
+
+_LANGUAGES = {Emit.SOURCE: "cuda", Emit.CONFIG: "json", Emit.PTX: "ptx", Emit.SASS: "gas"}
+_FILES = {Emit.PTX: "kernel.ptx", Emit.SASS: "kernel.sass", Emit.RESOURCES: "resources.json"}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Subject:
+    """A stored entry, which may be of older templates, or a kernel that is built only if need be."""
+
+    recipe: cache.Recipe
+    config: dict[str, object]
+    stored: cache.Entry | None = None
+
+    @property
+    def entry(self) -> cache.Entry:
+        return self.stored or cache.obtain(self.recipe)
+
+    @property
+    def key(self) -> str:
+        return self.stored.key if self.stored else cache.key_of(self.recipe)
+
+    def text(self, emit: Emit) -> str:
+        match emit:
+            case Emit.SOURCE:
+                return self.recipe.source
+            case Emit.CONFIG:
+                fields = (f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in self.config.items())
+                return "{\n" + ",\n".join(fields) + "\n}\n"
+            case Emit.PTX:
+                return inspection.ptx(self.entry)
+            case Emit.SASS:
+                return inspection.sass(self.entry)
+            case Emit.RESOURCES:
+                return json.dumps(dataclasses.asdict(inspection.resources(self.entry)), indent=2) + "\n"
+
+
+def _subject(key: str | None, config: KernelConfig) -> _Subject:
+    if bool(key) == bool(config.to_dict()):
+        raise ConfigError(
+            "Name the kernel either by a key from `cutjit cache list`, or by a config such as "
+            "--op gemm --a nvfp4 --b nvfp4 --arch sm_90a."
+        )
+    if key:
+        entry = cache.find(key)
+        return _Subject(entry.recipe, entry.config, entry)
+    kernel = get_kernel(config)
+    return _Subject(kernel.recipe, kernel.config.to_dict())
+
+
+def _print_resources(resources: inspection.Resources) -> None:
+    say(f"registers      {resources.registers} a thread")
+    say(
+        f"shared memory  {resources.smem_bytes} bytes a block, {resources.dynamic_smem_bytes} of them dynamic"
+    )
+    say(f"spills         {resources.spill_store_bytes} bytes stored, {resources.spill_load_bytes} loaded\n")
+    print_table(
+        ("registers", "static smem", "stack", "spill stores", "spill loads", "function"),
+        [
+            (*dataclasses.astuple(function)[1:], function.name[:_LONGEST_NAME])
+            for function in resources.functions
+        ],
+    )
+
+
+def _write_folder(subject: _Subject, emit: Emit, folder: Path) -> None:
+    # The sources are there to be edited, so a second run must not undo the edits.
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ConfigError(
+            f"--output {folder} exists and is not an empty folder. Name a new one, or remove it."
+        )
+    command = shlex.join(cache.build_command(subject.recipe))
+    files = {
+        _CONFIG_FILE: subject.text(Emit.CONFIG),
+        _BUILD_SCRIPT: f'#!/bin/sh\n# Builds kernel.so. Arguments go to nvcc.\ncd "$(dirname "$0")" || exit\n'
+        f'exec {command} "$@"\n',
+    }
+    if emit in _FILES:
+        files[_FILES[emit]] = subject.text(emit)
+    folder.mkdir(parents=True, exist_ok=True)
+    cache.write_sources(subject.recipe, folder)
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8", errors="surrogateescape")
+    (folder / _BUILD_SCRIPT).chmod(0o755)
+    warn(f"Wrote {folder}. Build it with: sh {shlex.quote(str(folder / _BUILD_SCRIPT))}")
+
+
+@with_config_options
+def inspect(
+    config: KernelConfig,
+    key: Annotated[str | None, typer.Argument(help="A stored kernel's key, or its first digits.")] = None,
+    emit: Annotated[Emit, typer.Option(case_sensitive=False, help="What to show.")] = Emit.SOURCE,
+    output: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write a folder that builds without cutjit.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show a kernel's source, config, PTX, SASS or resources. The last three build it."""
+    subject = _subject(key, config)
+    if output:
+        _write_folder(subject, emit, output)
+        if as_json:
+            print_json({"key": subject.key, "config": subject.config, "output": str(output)})
+    elif as_json and emit in (Emit.CONFIG, Emit.RESOURCES):
+        print_code(subject.text(emit), "json")
+    elif as_json:
+        print_json({"key": subject.key, "config": subject.config, emit.value: subject.text(emit)})
+    elif emit is Emit.RESOURCES:
+        _print_resources(inspection.resources(subject.entry))
+    else:
+        print_code(subject.text(emit), _LANGUAGES[emit])
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(inspect)

@@ -1,0 +1,87 @@
+"""`cutjit prewarm`: build what a manifest needs, or check that it is there."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cutjit import cache
+from cutjit.cli.output import JsonOption, print_json, print_table, say, warn
+from cutjit.errors import ConfigError
+
+if TYPE_CHECKING:
+    from cutjit.runtime.prewarm_report import PrewarmReport
+
+
+def _print_report(report: PrewarmReport, as_json: bool) -> None:
+    from cutjit.runtime.prewarm_report import summary_of
+
+    if as_json:
+        kernels = [kernel.to_dict() for kernel in report.kernels]
+        print_json(
+            {"ok": not report.failures, "bundle": report.bundle and str(report.bundle), "kernels": kernels}
+        )
+        return
+    rows = [
+        (
+            kernel.status.replace("_", " "),
+            "-" if kernel.build_seconds is None else f"{kernel.build_seconds:.0f}",
+            kernel.key,
+            summary_of(kernel.config),
+            kernel.needed_by,
+        )
+        for kernel in report.kernels
+    ]
+    print_table(("status", "seconds", "key", "kernel", "needed by"), rows)
+    say(str(report))
+    if report.bundle:
+        say(f"Wrote the bundle {report.bundle}. Serve from it with CUTJIT_BUNDLES.")
+
+
+def prewarm(
+    file: Annotated[Path, typer.Argument(help="A TOML or JSON manifest, or a bundle's folder.")],
+    output: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write a bundle; with --check, the bundle to check.")
+    ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Only report what is missing or out of date.")
+    ] = False,
+    gpu: Annotated[
+        list[str] | None, typer.Option(metavar="MODEL", help="Build for this GPU model; may be repeated.")
+    ] = None,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, help="Builds at once. Default: what cores and memory allow.")
+    ] = None,
+    upload: Annotated[bool, typer.Option("--upload", help="Copy the kernels to CUTJIT_REMOTE.")] = False,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Build on this Ray cluster.")] = None,
+    allow_nvcc_flags: Annotated[
+        bool, typer.Option("--allow-nvcc-flags", help="Trust the manifest's nvcc_flags.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Build every kernel that a manifest needs. Needs no GPU."""
+    from cutjit.runtime import prewarm as prewarming
+
+    if check:
+        if upload or jobs or ray is not None:
+            raise ConfigError("--check builds nothing, so it does not go with --jobs, --upload or --ray.")
+        bundle = cache.Bundle.open(output) if output else prewarming.bundle_at(file)
+        report = prewarming.check(prewarming.plan(file, gpu or (), allow_nvcc_flags, bundle), bundle)
+    else:
+        needs = prewarming.plan(file, gpu or (), allow_nvcc_flags)
+        try:
+            report = prewarming.carry_out(needs, output, jobs, load=False, upload=upload, ray=ray)
+        except KeyboardInterrupt:
+            warn("Interrupted. The finished builds are kept; the same command resumes.")
+            raise
+    _print_report(report, as_json)
+    if output and not check and not report.bundle:
+        warn(f"{output} was not written, since it would lack kernels.")
+    if report.failures:
+        raise typer.Exit(1)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(prewarm)

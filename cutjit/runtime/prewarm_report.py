@@ -1,0 +1,60 @@
+"""What prewarming found and did."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from cutjit.codegen.config import KernelConfig
+from cutjit.codegen.spelling import shown
+
+Status = Literal["present", "built", "failed", "missing", "out_of_date"]
+
+
+def summary_of(config: KernelConfig) -> str:
+    """A kernel in a line: its operation, and what most often tells it from its neighbours."""
+    formats = " x ".join(filter(None, (config.a, config.b)))
+    how = (config.schedule, config.tile, config.epilogue if config.epilogue != "acc" else None)
+    words = (config.arch, config.op, f"{formats} -> {config.out_dtype}", *how)
+    return " ".join(shown(word) for word in words if word)
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    key: str
+    config: KernelConfig
+    needed_by: str
+    """The first entry of the manifest that needs the kernel."""
+    status: Status
+    """`out_of_date`: the bundle holds this config, but from other templates, headers or flags."""
+    build_seconds: float | None = None
+    error: Exception | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"config": self.config.to_dict(), "error": self.error and str(self.error)}
+
+
+@dataclass(frozen=True)
+class PrewarmReport:
+    kernels: tuple[KernelReport, ...]
+    bundle: Path | None = None
+    """The bundle that was written."""
+
+    @property
+    def failures(self) -> list[KernelReport]:
+        return [kernel for kernel in self.kernels if kernel.status not in ("present", "built")]
+
+    def __str__(self) -> str:
+        """The counts, and then each error once, under the kernels that met it."""
+        statuses = [kernel.status for kernel in self.kernels]
+        counts = (f"{statuses.count(each)} {each.replace('_', ' ')}" for each in dict.fromkeys(statuses))
+        lines = [
+            f"{len(statuses)} kernel{'s' * (len(statuses) != 1)}: {', '.join(counts) or 'nothing to do'}."
+        ]
+        by_error: dict[str, list[str]] = {}
+        for kernel in self.kernels:
+            if kernel.error:
+                line = f"Failed: {summary_of(kernel.config)} ({kernel.needed_by})"
+                by_error.setdefault(str(kernel.error), []).append(line)
+        for error, failed in by_error.items():
+            lines += [*failed, *(f"  {line}" for line in error.splitlines())]
+        return "\n".join(lines)
