@@ -1,0 +1,69 @@
+"""Describes operands to the headers in templates/warp, on which the gemv and portable families are built."""
+
+from typing import Any
+
+from cutjit.codegen.config import KernelConfig
+from cutjit.codegen.epilogue import inline_context
+from cutjit.codegen.family import Alignment, Shape
+from cutjit.codegen.formats import BLOCK_FORMATS, ELEMENT_BITS
+from cutjit.codegen.fp4_products import CPP_SCALE_LAYOUTS, CPP_TYPES, layout_refusal
+
+PIECE_ELEMENTS = 32
+"""A thread reads FP4 data 16 bytes at a time."""
+
+_LARGEST_EXTENT = (1 << 31) - (1 << 16) - 1
+_ARCHS_WITHOUT_OVERLAP = ("sm_80", "sm_89")
+
+
+def cpp_matrix(config: KernelConfig, operand: str) -> str:
+    """The `Fp4Matrix` type of operand `a` or `b`."""
+    element, layout, scales = (getattr(config, operand + end) for end in ("", "_layout", "_scale_layout"))
+    data_layout = "DataLayout::k" + layout.title().replace("_", "")
+    return f"Fp4Matrix<{element.capitalize()}, {data_layout}, {CPP_SCALE_LAYOUTS[scales]}>"
+
+
+def cpp_source(config: KernelConfig, operand: str) -> str:
+    """The type that gives operand `a` or `b` as 16-bit values."""
+    element = getattr(config, operand)
+    if element in BLOCK_FORMATS:
+        return f"Decoded<{cpp_matrix(config, operand)}>"
+    if not config.quantize_a:
+        return f"Plain<{CPP_TYPES[element]}>"
+    assert config.b is not None
+    rounding = (config.scale_rounding or "even").capitalize()
+    return f"Quantized<{CPP_TYPES[element]}, {config.b.capitalize()}, ScaleRounding::k{rounding}>"
+
+
+def overlaps(config: KernelConfig) -> bool:
+    """Whether the target has programmatic dependent launch."""
+    return config.arch not in _ARCHS_WITHOUT_OVERLAP
+
+
+def common_context(config: KernelConfig) -> dict[str, Any]:
+    assert config.out_dtype is not None and config.epilogue is not None
+    return {
+        "output": CPP_TYPES[config.out_dtype],
+        "overlap": overlaps(config),
+        **inline_context(config.epilogue),
+    }
+
+
+def alignment(config: KernelConfig) -> Alignment:
+    """NVFP4 rows may end in half a piece, so a second kernel in the library takes them 8 bytes at a time."""
+    a_bytes, b_bytes = (
+        8 if operand == ("nvfp4", "row_major") else 16
+        for operand in ((config.a, config.a_layout), (config.b, config.b_layout))
+    )
+    return Alignment(a_bytes, b_bytes)
+
+
+def refusal(config: KernelConfig, shape: Shape) -> str | None:
+    if max(shape.m, shape.n, shape.k) > _LARGEST_EXTENT:
+        return f"M, N and K may be at most {_LARGEST_EXTENT}"
+    return layout_refusal(config, shape)
+
+
+def element_bytes(element: str | None) -> float:
+    """The storage of one element, with its share of a block scale."""
+    assert element is not None
+    return ELEMENT_BITS[element] / 8 + (1 / BLOCK_FORMATS[element].block if element in BLOCK_FORMATS else 0)

@@ -1,0 +1,146 @@
+// An FP4 matrix times a vector, at the speed of memory.
+//
+// A team of threads owns a few rows and walks along K, each thread taking one piece of every row at each
+// step: the loads are coalesced, many are in flight, and the vector is decoded once for all the rows. Blocks
+// are small and many, so that the hardware balances them over the SMs, and the next launch moves in, and
+// starts to prefetch, as they drain.
+#pragma once
+
+#include "gemv/dots.cuh"
+
+namespace cutjit::gemv {
+
+// `Config` names Matrix, Vector, Output and Epilogue, a `Dot` template, and the tile: kTileM rows for each
+// block, kTeamRows of them for each team, and kTileK elements for each step.
+template <class Config>
+struct Plan {
+  static constexpr int kRows = Config::kTeamRows;
+  static constexpr int kTeams = Config::kTileM / kRows;
+  static constexpr int kTeamThreads = Config::kTileK / warp::kPieceElements;
+  static constexpr int kThreads = kTeams * kTeamThreads;
+  static constexpr int kTeamLanes = kTeamThreads < 32 ? kTeamThreads : 32;
+  static_assert(kThreads % 32 == 0 && kTeamThreads >= kRows);
+
+  // Teams share out a band of rows. With 128x4 scales a team takes rows whose scales lie side by side.
+  static constexpr bool kIs128x4 = std::is_same_v<typename Config::Matrix::ScaleLayout, Scales128x4>;
+  static constexpr int kBandRows = kIs128x4 ? 128 : kRows;
+  using Rows =
+      std::conditional_t<kIs128x4, warp::RowPattern<kRows, 32, kRows / 4>, warp::RowPattern<kRows, 1>>;
+
+  static __device__ __forceinline__ int first_row(int team) {
+    constexpr int kBandTeams = kBandRows / kRows;
+    return team / kBandTeams * kBandRows + team % kBandTeams * Rows::kRun;
+  }
+
+  static int64_t blocks(int64_t m) {
+    return ceil_div<int64_t>(ceil_div<int64_t>(m, kBandRows) * kBandRows, Config::kTileM);
+  }
+};
+
+struct Params {
+  Call call;
+  uint32_t blocks_per_batch;
+};
+
+// Gives lane i the total of sums[i % Rows] over its group of `Lanes`. Each of the first exchanges halves the
+// rows that a lane is left with.
+template <int Lanes, int Rows>
+__device__ __forceinline__ float sum_over_lanes(float (&sums)[Rows]) {
+#pragma unroll
+  for (int kept = Rows / 2; kept > 0; kept /= 2) {
+    bool const keeps_upper = threadIdx.x & kept;
+#pragma unroll
+    for (int i = 0; i < kept; ++i) {
+      float const given = keeps_upper ? sums[i] : sums[i + kept];
+      sums[i] = (keeps_upper ? sums[i + kept] : sums[i]) + __shfl_xor_sync(~0u, given, kept);
+    }
+  }
+#pragma unroll
+  for (int lanes = Rows; lanes < Lanes; lanes *= 2) sums[0] += __shfl_xor_sync(~0u, sums[0], lanes);
+  return sums[0];
+}
+
+// Gives a team's thread i, for i < kRows, the total of row i.
+template <class Plan, class Dot>
+__device__ __forceinline__ float sum_over_team(Dot const& dot) {
+  float sums[Plan::kRows];
+#pragma unroll
+  for (int i = 0; i < Plan::kRows; ++i) sums[i] = dot.sum(i);
+  float total = sum_over_lanes<Plan::kTeamLanes>(sums);
+  if constexpr (Plan::kTeamThreads > 32) {
+    __shared__ float of_warp[Plan::kThreads / 32][Plan::kRows];
+    int const warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    if (lane < Plan::kRows) of_warp[warp][lane] = total;
+    __syncthreads();
+    if (threadIdx.x % Plan::kTeamThreads < Plan::kRows) {
+#pragma unroll
+      for (int i = 1; i < Plan::kTeamThreads / 32; ++i) total += of_warp[warp + i][lane];
+    }
+  }
+  return total;
+}
+
+template <class Config, bool Aligned>
+using DotOf = typename Config::template Dot<Aligned>;
+
+template <class Config, bool Aligned>
+__global__ void __launch_bounds__(Plan<Config>::kThreads) kernel(__grid_constant__ Params const params) {
+  using Plan = gemv::Plan<Config>;
+  using Matrix = typename Config::Matrix;
+  using Dot = DotOf<Config, Aligned>;
+  auto const& [problem, arguments] = params.call;
+  int const m = problem.m, k = problem.k;
+  int const batch = blockIdx.x / params.blocks_per_batch;
+  int const team = blockIdx.x % params.blocks_per_batch * Plan::kTeams + threadIdx.x / Plan::kTeamThreads;
+  int const member = threadIdx.x % Plan::kTeamThreads;
+  int const first_row = Plan::first_row(team);
+
+  warp::PieceReader<Matrix, typename Plan::Rows, Aligned> const reader(
+      Matrix(arguments.a, problem.a, k, batch), first_row, m);
+  if constexpr (Config::kOverlap) reader.prefetch(member);
+  wait_for_previous_grid();
+  allow_next_grid();
+
+  warp::OutputElement<typename Config::Output, typename Config::Epilogue> output(params.call, batch);
+  int const row = first_row + Plan::Rows::at(member);
+  bool const writes = member < Plan::kRows && row < m;
+  if (writes) {
+    output.load_column(0, row);
+    output.load_row(row);
+  }
+
+  Dot dot({arguments.b, problem.b, batch, 0, k});
+  // A warp stays together until its first lane has run out of pieces.
+  int const end = ceil_div(k, warp::kPieceElements) + member % 32;
+#pragma unroll 1
+  for (int piece = member; piece < end; piece += Plan::kTeamThreads) {
+    Piece pieces[Plan::kRows];
+    dot.load(piece);
+    reader.load(piece, pieces);
+    dot.add(pieces);
+  }
+
+  float const total = sum_over_team<Plan>(dot);
+  if (writes) output.store(total * Dot::kFactor);
+}
+
+template <class Config>
+Error run(Problem const& problem, Arguments const& arguments, void* stream) {
+  using Matrix = typename Config::Matrix;
+  if (Error error = warp::within_limits(problem)) return error;
+  int64_t const blocks_per_batch = Plan<Config>::blocks(problem.m);
+  if (problem.batch > INT32_MAX / blocks_per_batch)
+    return "the product has 2^31 tiles or more; split the batch";
+  Params const params{{problem, arguments}, uint32_t(blocks_per_batch)};
+  LaunchShape shape{dim3(blocks_per_batch * problem.batch), Plan<Config>::kThreads};
+  shape.overlap = Config::kOverlap;
+  if constexpr (Matrix::kScalesPerPiece > 1) {
+    if (!Matrix::is_aligned(arguments.a, problem.a, problem.k) ||
+        !DotOf<Config, true>::is_aligned(params.call)) {
+      return launch<kernel<Config, false>>(shape, params, stream);
+    }
+  }
+  return launch<kernel<Config, true>>(shape, params, stream);
+}
+
+}  // namespace cutjit::gemv

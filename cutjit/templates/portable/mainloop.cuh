@@ -1,0 +1,167 @@
+// One team's share of a tile: every token and weight row of it, over the team's slices of K.
+//
+// Weights go from global memory straight to the registers of the one warp that multiplies them. Tokens are
+// used by all the team's warps, so each is converted once and passes through shared memory. The loads for the
+// next slice are in flight while this one is multiplied.
+#pragma once
+
+#include "portable/tiles.cuh"
+#include "warp/product.cuh"
+
+namespace cutjit::portable {
+
+// A slice is what one quad of lanes covers: a piece for each lane.
+inline constexpr int kSlicePieces = 4;
+inline constexpr int kSliceElements = kSlicePieces * warp::kPieceElements;
+inline constexpr int kSliceOctets = kSliceElements / warp::kOctetElements;
+
+// `Config` names Tokens, Weights, Output and Epilogue, the grouping, and the tile: kTileM tokens and kTileN
+// weight rows for each block, kWarpRows of those for each warp, and a team for each slice of kTileK.
+template <class Config>
+struct Plan {
+  using Product = warp::Product<typename Config::Weights, typename Config::Tokens>;
+  using Tiling = portable::Tiling<Config::kTileM, Config::kTileN, Config::kGrouping>;
+
+  static constexpr int kTeams = Config::kTileK / kSliceElements;
+  static constexpr int kTeamWarps = Config::kTileN / Config::kWarpRows;
+  static constexpr int kTeamThreads = 32 * kTeamWarps;
+  static constexpr int kThreads = kTeams * kTeamThreads;
+  static constexpr int kRowTiles = Config::kWarpRows / 16, kTokenTiles = Config::kTileM / 8;
+
+  // Eight lanes write eight consecutive octets, or read the same octet of the four pieces of two tokens. With
+  // a gap of two octets in the middle of a token and one at its end, both touch all banks.
+  static constexpr int kTokenPitch = kSliceOctets + 3;
+  static __device__ constexpr int slot(int octet) { return octet + octet / 8 * 2; }
+
+  // A second stage saves a barrier for each slice, which a lone warp does not have to pay.
+  static constexpr int kStages = kTeamWarps == 1 ? 1 : 2;
+  using Stage = warp::Octet[Product::kPlanes][Config::kTileM][kTokenPitch];
+
+  using Sums = float[kRowTiles][kTokenTiles][4];
+};
+
+template <class Config, bool Aligned>
+class Mainloop {
+  using Plan = portable::Plan<Config>;
+  using Product = typename Plan::Product;
+  using Tokens = typename Config::Tokens;
+  using Weights = typename Config::Weights;
+  using Rows = warp::RowPattern<2 * Plan::kRowTiles, 8>;
+
+  // The team converts this many tokens at a time, an octet for each thread.
+  static constexpr int kPassTokens = Plan::kTeamThreads / kSliceOctets;
+  static constexpr int kPasses = Config::kTileM / kPassTokens;
+  static_assert(kPasses > 0);
+
+ public:
+  __device__ __forceinline__ explicit Mainloop(Tile const& tile)
+      : tile_(tile),
+        k_(tile.call->problem.k),
+        reader_(Weights(tile.call->arguments.b, tile.call->problem.b, k_, tile.batch),
+                tile.first_row + first_row(), tile.call->problem.n) {}
+
+  static __device__ __forceinline__ int team() { return threadIdx.x / Plan::kTeamThreads; }
+  // The first of the thread's weight rows within the tile; the others follow at steps of 8.
+  static __device__ __forceinline__ int first_row() { return member() / 32 * Config::kWarpRows + quad(); }
+
+  __device__ __forceinline__ void prefetch(int slices) const {
+#pragma unroll 1
+    for (int i = 0; i < slices; ++i) reader_.prefetch(piece_of(team() + i * Plan::kTeams));
+  }
+
+  __device__ __forceinline__ void run(typename Plan::Stage* stages, typename Plan::Sums& sums) {
+    int const slices = ceil_div(k_, kSliceElements);
+    if (team() >= slices) return;
+    auto const& [problem, arguments] = *tile_.call;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      int const row = min(tile_.first_token + token_of(pass), tile_.end_token - 1);
+      sources_[pass] = Tokens({arguments.a, problem.a, tile_.batch, row, k_});
+    }
+    load(team());
+#pragma unroll 1
+    for (int slice = team(), turn = 0; slice < slices; slice += Plan::kTeams, turn ^= 1) {
+      auto& stage = stages[turn % Plan::kStages];
+      if constexpr (Plan::kStages == 1) sync_team();
+      store_tokens(stage);
+      warp::Piece pieces[Rows::kCount];
+#pragma unroll
+      for (int i = 0; i < Rows::kCount; ++i) pieces[i] = next_pieces_[i];
+      if (slice + Plan::kTeams < slices) load(slice + Plan::kTeams);
+      sync_team();
+      multiply(pieces, stage, sums);
+    }
+  }
+
+ private:
+  static __device__ __forceinline__ int member() { return threadIdx.x % Plan::kTeamThreads; }
+  static __device__ __forceinline__ int quad() { return threadIdx.x % 32 / 4; }
+  static __device__ __forceinline__ int piece_of(int slice) { return slice * kSlicePieces + threadIdx.x % 4; }
+  static __device__ __forceinline__ int token_of(int pass) {
+    return pass * kPassTokens + member() / kSliceOctets;
+  }
+
+  static __device__ __forceinline__ void sync_team() {
+    if constexpr (Plan::kTeamWarps == 1) {
+      __syncwarp();
+    } else if constexpr (Plan::kTeams == 1) {
+      __syncthreads();
+    } else {
+      asm volatile("bar.sync %0, %1;" : : "r"(1 + team()), "n"(Plan::kTeamThreads) : "memory");
+    }
+  }
+
+  __device__ __forceinline__ void load(int slice) {
+    int const octet = slice * kSliceOctets + threadIdx.x % kSliceOctets;
+    int const tokens = octet * warp::kOctetElements < k_ ? tile_.end_token - tile_.first_token : 0;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      next_tokens_[pass] = sources_[pass].load(octet, token_of(pass) < tokens);
+    }
+    reader_.load(piece_of(slice), next_pieces_);
+  }
+
+  __device__ __forceinline__ void store_tokens(typename Plan::Stage& stage) const {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      warp::Octet planes[Product::kPlanes];
+      Product::convert(sources_[pass], next_tokens_[pass], planes);
+#pragma unroll
+      for (int plane = 0; plane < Product::kPlanes; ++plane) {
+        stage[plane][token_of(pass)][Plan::slot(threadIdx.x % kSliceOctets)] = planes[plane];
+      }
+    }
+  }
+
+  static __device__ __forceinline__ void multiply(warp::Piece const (&pieces)[Rows::kCount],
+                                                  typename Plan::Stage const& stage,
+                                                  typename Plan::Sums& sums) {
+    int const first_slot = Plan::slot(threadIdx.x % 4 * warp::kOctetsPerPiece);
+#pragma unroll
+    for (int octet = 0; octet < warp::kOctetsPerPiece; ++octet) {
+      warp::Octet weights[Rows::kCount];
+#pragma unroll
+      for (int i = 0; i < Rows::kCount; ++i) weights[i] = Product::weights(pieces[i], octet);
+#pragma unroll
+      for (auto const& plane : stage) {
+#pragma unroll
+        for (int j = 0; j < Plan::kTokenTiles; ++j) {
+          warp::Octet const tokens = plane[8 * j + quad()][first_slot + octet];
+#pragma unroll
+          for (int i = 0; i < Plan::kRowTiles; ++i) {
+            warp::mma<typename Product::Element>(sums[i][j], weights[2 * i], weights[2 * i + 1], tokens);
+          }
+        }
+      }
+    }
+  }
+
+  Tile tile_;
+  int k_;
+  warp::PieceReader<Weights, Rows, Aligned> reader_;
+  Tokens sources_[kPasses];
+  typename Tokens::Raw next_tokens_[kPasses];
+  warp::Piece next_pieces_[Rows::kCount];
+};
+
+}  // namespace cutjit::portable

@@ -1,0 +1,47 @@
+// Global loads that stay where they are written: behind the wait for the previous grid, and well ahead of
+// their first use. None is `.nc`, as the previous grid may write the data while this one is already running.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+namespace cutjit::warp {
+
+// For data that the block reads once, which would only push the rest out of L1.
+__device__ __forceinline__ uint4 stream_16_bytes(void const* address) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address));
+  return v;
+}
+
+__device__ __forceinline__ uint4 load_16_bytes(void const* address) {
+  uint4 v;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address));
+  return v;
+}
+
+__device__ __forceinline__ uint2 load_8_bytes(void const* address) {
+  uint2 v;
+  asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(address));
+  return v;
+}
+
+// Extends 1, 2 or 4 bytes with zeros.
+template <int Bytes>
+__device__ __forceinline__ uint32_t load_word(void const* address) {
+  uint32_t v;
+  asm volatile("ld.global.u%2 %0, [%1];" : "=r"(v) : "l"(address), "n"(8 * Bytes));
+  return v;
+}
+
+// Allowed before the wait for the previous grid: that grid's writes go through the same L2.
+__device__ __forceinline__ void prefetch_to_l2(void const* address) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+}
+
+}  // namespace cutjit::warp
