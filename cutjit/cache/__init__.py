@@ -1,24 +1,39 @@
 """Keys, the toolchain, the one `load_inline` call, and the places where built kernels are kept."""
 
-from cutjit.cache.compiler import build_command, write_sources
+from cutjit.cache.archive import pack
+from cutjit.cache.bundle import Bundle, bundles, check_bundle_target, write_bundle
+from cutjit.cache.compiler import build_command, stop_builds, write_sources
 from cutjit.cache.counters import Stats, stats
 from cutjit.cache.entry import Entry
+from cutjit.cache.jobs import job_limit
 from cutjit.cache.keys import key_of
 from cutjit.cache.loader import load
 from cutjit.cache.recipe import Recipe
-from cutjit.cache.service import entries, find, lookup, obtain
+from cutjit.cache.remote import RemoteError, check_remote, upload
+from cutjit.cache.service import adopt, entries, find, lookup, obtain
 
 __all__ = [
+    "Bundle",
     "Entry",
     "Recipe",
+    "RemoteError",
     "Stats",
+    "adopt",
     "build_command",
+    "bundles",
+    "check_bundle_target",
+    "check_remote",
     "entries",
     "find",
+    "job_limit",
     "key_of",
     "load",
     "lookup",
     "obtain",
+    "pack",
     "stats",
+    "stop_builds",
+    "upload",
+    "write_bundle",
     "write_sources",
 ]

@@ -1,10 +1,12 @@
 """Compiles a recipe in a private folder, through `load_inline` in a child process."""
 
 import contextlib
+import errno
 import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cutjit import settings
-from cutjit.cache import cutlass, entry, files, flags, toolchain
+from cutjit.cache import cutlass, diagnosis, entry, files, flags, toolchain
 from cutjit.cache.recipe import Recipe
 from cutjit.errors import ConfigError, ToolchainError
 
@@ -23,10 +25,9 @@ _HERE = "/proc/self/cwd"
 _LINKS = ".links"
 _TORCH_LIBRARIES = ("c10", "c10_cuda", "torch", "torch_cpu", "torch_cuda", "torch_python")
 
-_OUT_OF_MEMORY = re.compile(r"signal 9\b|^Killed\b|Killed signal|\[code=137\]|out of memory|bad_alloc", re.M)
-_DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded|File size limit|File too large")
-_ERROR = re.compile(r"\berror( #[\w-]+)? *:|\bfatal *:|undefined reference|cannot find -l", re.IGNORECASE)
-_COMMAND_ECHO = re.compile(r"\[\d+/\d+\] |FAILED: ")
+_NEARLY_FULL_BYTES = 16 * 2**20
+
+_running: set[int] = set()
 
 
 @dataclass(frozen=True)
@@ -35,20 +36,6 @@ class Outcome:
     """None if the build failed."""
     log: str
     seconds: float
-
-    @property
-    def fault(self) -> str:
-        """What went wrong first, from among pages of commands, warnings and instantiation traces."""
-        if _DISK_FULL.search(self.log):
-            return "the disk is full. Free some space, or run `cutjit cache prune`."
-        lines = [line for line in self.log.splitlines() if line.strip() and not _COMMAND_ECHO.match(line)]
-        if _OUT_OF_MEMORY.search(self.log):
-            return (
-                "the compiler was killed, most likely for lack of memory. "
-                "A build can need 4 GB: run fewer at once (--jobs), or raise the memory limit."
-            )
-        first = next((line for line in lines if _ERROR.search(line)), lines[-1] if lines else "no output")
-        return first.strip()[:1000]
 
 
 def build_command(recipe: Recipe) -> list[str]:
@@ -137,8 +124,22 @@ def _tidy(output: bytes) -> str:
     return re.sub(r"^.*No CUDA runtime is found.*\n", "", text, flags=re.MULTILINE)
 
 
+def _stop(pid: int) -> None:
+    # ninja passes this signal on to the compilers, which it keeps in process groups of their own.
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGTERM)
+
+
+def stop_builds() -> None:
+    """Ends this process's running builds, each of which then raises `CompileError` in its thread."""
+    for pid in _running.copy():
+        _stop(pid)
+
+
 def run(recipe: Recipe, tools: toolchain.Toolchain, folder: Path) -> Outcome:
-    """Builds in the empty `folder`. However this ends, no compiler is left running."""
+    """Builds in the empty `folder`. Raises `OSError` if the folder, and not the recipe, is at fault."""
+    if os.statvfs(folder).f_flag & os.ST_NOEXEC:
+        raise OSError(errno.EACCES, "it is mounted noexec")
     started = time.monotonic()
     job = _job(recipe, tools)
     _furnish(folder, recipe, tools)
@@ -151,14 +152,20 @@ def run(recipe: Recipe, tools: toolchain.Toolchain, folder: Path) -> Outcome:
         stderr=subprocess.STDOUT,
         start_new_session=True,
     ) as child:
+        _running.add(child.pid)
         try:
             output, _ = child.communicate(job)
         except BaseException:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGTERM)
+            _stop(child.pid)
             raise
-    log = _tidy(output)
+        finally:
+            _running.discard(child.pid)
+    log, seconds = _tidy(output), time.monotonic() - started
+    if child.returncode == 0:
+        return Outcome((folder / entry.LIBRARY).read_bytes(), log, seconds)
+    # Tools that run out of space do not all say so: some write half a file, on which the next one chokes.
+    if diagnosis.is_disk_full(log) or shutil.disk_usage(folder).free < _NEARLY_FULL_BYTES:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     if child.returncode < 0:
-        log += f"\nThe build process ended on signal {-child.returncode}.\n"
-    library = (folder / entry.LIBRARY).read_bytes() if child.returncode == 0 else None
-    return Outcome(library, log, time.monotonic() - started)
+        log += f"load_inline: error: the build ended on signal {-child.returncode}\n"
+    return Outcome(None, log, seconds)

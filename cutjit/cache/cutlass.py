@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib.util
 import os
+import re
 import time
 from pathlib import Path
 
@@ -40,6 +41,13 @@ def root() -> Path:
             "Set it to the top of a CUTLASS checkout, or unset it to use the nvidia-cutlass package."
         )
     return checkout
+
+
+def version() -> str:
+    """For people to read: the key holds the digest, since a checkout changes under one version."""
+    stamp = root() / "include/cutlass/version.h"
+    text = stamp.read_text(errors="replace") if stamp.is_file() else ""
+    return ".".join(re.findall(r"#define CUTLASS_(?:MAJOR|MINOR|PATCH) +(\d+)", text)) or "unknown version"
 
 
 def _survey(top: Path) -> list[tuple[str, int, int, int, int]]:

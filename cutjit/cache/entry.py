@@ -38,6 +38,10 @@ class Provenance:
     compile_seconds: float
 
 
+def this_libc() -> str:
+    return os.confstr("CS_GNU_LIBC_VERSION") or "an unknown libc"
+
+
 def is_relative_name(name: str) -> bool:
     """Whether a name read from a file stays inside the folder that it is joined to."""
     return _RELATIVE_NAME.fullmatch(name) is not None

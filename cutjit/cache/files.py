@@ -1,6 +1,7 @@
 """Writing and removing files so that strangers can change none, whatever the umask."""
 
 import contextlib
+import ctypes
 import os
 import shutil
 from collections.abc import Mapping
@@ -9,6 +10,9 @@ from pathlib import Path
 PRIVATE = 0o700
 _DIRECTORY_MODE = 0o775
 _FILE_MODE = 0o664
+
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
 def make_directory(path: Path, mode: int = _DIRECTORY_MODE) -> Path:
@@ -36,6 +40,23 @@ def replace_file(path: Path, data: bytes) -> None:
         remove(draft)
 
 
+def exchange(first: Path, second: Path) -> bool:
+    """Swaps two names in one step. False if either is missing, or the file system cannot do that."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 is None:
+        return False
+    return not renameat2(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE)
+
+
+def size_bytes(directory: Path) -> int:
+    total = 0
+    for folder, _, names in os.walk(directory):
+        for name in names:
+            with contextlib.suppress(OSError):
+                total += os.lstat(f"{folder}/{name}").st_size
+    return total
+
+
 def remove(path: Path) -> None:
     """Removes what it can of a file or a tree, following no link."""
     shutil.rmtree(path, ignore_errors=True)
@@ -46,6 +67,6 @@ def remove(path: Path) -> None:
 def children(directory: Path) -> list[Path]:
     """What a directory holds, or nothing if it is missing or unreadable."""
     try:
-        return sorted(directory.iterdir())
+        return sorted(directory.iterdir(), key=lambda path: path.name)
     except OSError:
         return []

@@ -8,12 +8,12 @@ import re
 from collections.abc import Iterator
 
 from cutjit.cache import toolchain
-from cutjit.cache.entry import LIBRARY, Entry
+from cutjit.cache.entry import LIBRARY, Entry, this_libc
 from cutjit.errors import ToolchainError
 
 _log = logging.getLogger("cutjit.cache")
 
-_REBUILD = "Prewarm it again in the image that will run it, after `cutjit cache clear` if it is in the cache."
+_REBUILD = "Prewarm it again on this machine, or in the image that will run it."
 
 
 def _cudart_candidates(name: str) -> Iterator[str]:
@@ -58,7 +58,7 @@ def _explain(entry: Entry, error: OSError) -> ToolchainError:
         library = "libc" if symbol[1] == "GLIBC" else "libstdc++"
         fault = (
             f"needs a newer {library} ({symbol[1]}_{symbol[2]}) than this machine has. It was built on "
-            f"{entry.built.libc} by {entry.built.host_compiler}; this is {os.confstr('CS_GNU_LIBC_VERSION')}"
+            f"{entry.built.libc} by {entry.built.host_compiler}; this is {this_libc()}"
         )
     else:
         fault = f"does not load on this machine ({error})"

@@ -5,10 +5,14 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from cutjit.errors import CutjitError
+
 FORMAT = 1
 
+_END = b"\n}\n"
 
-class DamagedError(Exception):
+
+class DamagedError(CutjitError):
     """Stored data cannot be used. The message is a clause that says why."""
 
 
@@ -20,13 +24,13 @@ def checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _encode(fields: Mapping[str, Any]) -> bytes:
-    return json.dumps(fields, indent=1).encode() + b"\n"
+def _with_checksum(body: bytes) -> bytes:
+    """Ends an open JSON object with a field that holds the checksum of the object without it."""
+    return body + f',\n "checksum": "{checksum(body + _END)}"'.encode() + _END
 
 
 def seal(fields: Mapping[str, Any]) -> bytes:
-    versioned = {"format": FORMAT, **fields}
-    return _encode(versioned | {"checksum": checksum(_encode(versioned))})
+    return _with_checksum(json.dumps({"format": FORMAT, **fields}, indent=1).removesuffix("\n}").encode())
 
 
 def unseal(data: bytes, name: str) -> dict[str, Any]:
@@ -40,7 +44,7 @@ def unseal(data: bytes, name: str) -> dict[str, Any]:
     version = fields.pop("format", None)
     if isinstance(version, int) and version > FORMAT:
         raise NewerFormatError(f"{name} has format {version}, and this cutjit reads format {FORMAT}")
-    fields.pop("checksum", None)
-    if seal(fields) != data:
+    if _with_checksum(data.rpartition(b',\n "checksum"')[0]) != data:
         raise DamagedError(f"{name} does not match its checksum")
+    del fields["checksum"]
     return fields

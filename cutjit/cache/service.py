@@ -1,78 +1,165 @@
-"""The path of a request: the cache, and then the compiler."""
+"""The path of a request: the bundles, the cache, the remote, and then the compiler."""
 
 import logging
-import os
+import re
+from collections.abc import Callable
 
 from cutjit import settings
-from cutjit.cache import compiler, counters, cutlass, entry, files, locks, store, toolchain
+from cutjit.cache import archive, building, counters, entry, locks, miss, sealed, store, toolchain
+from cutjit.cache.bundle import bundles
 from cutjit.cache.entry import Entry
 from cutjit.cache.keys import key_of
 from cutjit.cache.recipe import Recipe
-from cutjit.cache.sealed import DamagedError
-from cutjit.errors import CacheMissError, CompileError
+from cutjit.cache.remote import fetch
+from cutjit.errors import CacheMissError, ConfigError, ToolchainError
 
 _log = logging.getLogger("cutjit.cache")
 
 
-def _read(key: str) -> Entry | None:
-    cache = store.local()
+def _shelves(faults: list[str] | None = None) -> list[store.Shelf]:
+    return [*bundles(faults), store.local(), *store.spares]
+
+
+def _libc_release(name: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", name)]
+
+
+def _suitability(current_nvcc: bool) -> Callable[[Entry], bool]:
+    """Any entry will do, unless a build of this machine's is wanted and can be had."""
     try:
-        found = cache.read(key)
-    except DamagedError as error:
-        _log.warning("cutjit: ignoring %s: %s", cache.entries / key, error)
+        version = toolchain.nvcc_version() if current_nvcc and not settings.no_compile() else None
+    except ToolchainError:
+        version = None
+    if version is None:
+        return lambda _: True
+    libc = _libc_release(entry.this_libc())
+    return lambda found: found.built.nvcc == version and _libc_release(found.built.libc) <= libc
+
+
+class _Search:
+    """The search for one key, and the faults that it has met."""
+
+    def __init__(self, recipe: Recipe, current_nvcc: bool) -> None:
+        self.key = key_of(recipe)
+        self.current_nvcc = current_nvcc
+        self.suits = _suitability(current_nvcc)
+        self.faults: list[str] = []
+
+    def on_disk(self) -> Entry | None:
+        for shelf in _shelves(self.faults):
+            try:
+                found = shelf.read(self.key)
+            except sealed.DamagedError as error:
+                fault = f"The entry {shelf.entries_dir / self.key} is damaged: {error}."
+                if fault not in self.faults:
+                    _log.warning("cutjit: %s It will not be used.", fault)
+                    self.faults.append(fault)
+                continue
+            if found and self.suits(found):
+                shelf.check_trust(found)
+                if isinstance(shelf, store.Store):
+                    shelf.mark_used(self.key)
+                return found
         return None
-    if found:
-        cache.check_trust(found)
-        cache.mark_used(key)
+
+    def on_remote(self) -> Entry | None:
+        found = fetch(self.key)
+        if found is None or not self.suits(found):
+            return None
+        _log.info("Fetched %s from the remote", self.key)
+        return building.keep(self.key, found.read(), replace=self.current_nvcc)
+
+    def refusal(self, recipe: Recipe, why: str) -> str:
+        return miss.explain(recipe, self.key, why, self.faults, entries())
+
+
+def lookup(recipe: Recipe, *, remote: bool = True, current_nvcc: bool = False) -> Entry | None:
+    """The entry that `obtain` would give without compiling, if any. It is not counted in `stats`."""
+    search = _Search(recipe, current_nvcc)
+    return search.on_disk() or (search.on_remote() if remote else None)
+
+
+def _hit(found: Entry) -> Entry:
+    _log.debug("Hit %s", found.directory)
+    counters.add(hits=1)
     return found
 
 
-def lookup(recipe: Recipe) -> Entry | None:
-    """The verified entry, if there is one. Never compiles, and is not counted in `stats`."""
-    return _read(key_of(recipe))
+def _note_miss(key: str) -> None:
+    _log.debug("Missed %s", key)
+    counters.add(misses=1)
 
 
-def obtain(recipe: Recipe) -> Entry:
-    """The verified entry, compiled if need be."""
-    key, cache = key_of(recipe), store.local()
-    if found := _read(key):
-        counters.add(hits=1)
-        return found
+def _prepare_to_build(search: _Search, recipe: Recipe) -> tuple[toolchain.Toolchain, store.Store]:
     if settings.no_compile():
-        counters.add(misses=1)
-        raise CacheMissError(f"CUTJIT_NO_COMPILE is set, and there is no kernel for {dict(recipe.config)}.")
-    tools = toolchain.find(recipe.arch)
-    cache.create()
-    with locks.building(cache, key, lambda: cache.is_sound(key)):
-        if found := _read(key):
-            counters.add(hits=1)
-            return found
-        cache.clear_debris()
-        _log.warning("cutjit: compiling %s", " ".join(f"{k}={v}" for k, v in recipe.config.items()))
-        with cache.workspace() as folder:
-            outcome = compiler.run(recipe, tools, folder)
-        counters.add(misses=1, compiles=outcome.library is not None, compile_seconds=outcome.seconds)
-        if outcome.library is None:
-            kept = cache.failures / key
-            files.write_files(kept, {entry.LOG: outcome.log.encode(), **entry.source_files(recipe)})
-            raise CompileError(f"The build failed: {outcome.fault}\nThe log is {kept / entry.LOG}")
-        built = entry.Provenance(
-            nvcc=tools.toolkit.version,
-            host_compiler=tools.host_compiler_version,
-            libc=os.confstr("CS_GNU_LIBC_VERSION") or "an unknown libc",
-            cutlass=cutlass.digest(),
-            compile_seconds=round(outcome.seconds, 2),
-        )
-        return cache.publish(key, entry.new_files(key, recipe, outcome.library, outcome.log, built))
+        raise CacheMissError(search.refusal(recipe, "CUTJIT_NO_COMPILE forbids compiling one."))
+    # Neither of these should be found out only after a minute of compiling.
+    settings.cache_limit_bytes()
+    store.local().check_trust()
+    try:
+        return toolchain.find(recipe.arch), building.place_for_locks()
+    except (ToolchainError, OSError) as error:
+        raise miss.NoCompilerError(search.refusal(recipe, f"it cannot be compiled here: {error}")) from None
+
+
+def obtain(recipe: Recipe, *, quiet: bool = False, current_nvcc: bool = False) -> Entry:
+    """The verified entry, compiled if need be, once however many threads and processes want it.
+
+    `quiet` lowers the notice of a build from a warning to INFO. With `current_nvcc`, an entry from another
+    nvcc than this machine's, or from a newer libc, is built anew and replaced.
+
+    Raises `CompileError`; or `CacheMissError` if compiling is off, or is impossible, in which case the error
+    is a `ToolchainError` too.
+    """
+    search = _Search(recipe, current_nvcc)
+    if found := search.on_disk() or search.on_remote():
+        return _hit(found)
+    try:
+        tools, place = _prepare_to_build(search, recipe)
+    except CacheMissError:
+        _note_miss(search.key)
+        raise
+    with locks.building(place, search.key, lambda: search.on_disk() is not None):
+        if found := search.on_disk():
+            return _hit(found)
+        _note_miss(search.key)
+        level = logging.INFO if quiet else logging.WARNING
+        _log.log(level, "cutjit: compiling %s (once; it is then cached)", miss.describe(recipe.config))
+        return building.build(search.key, recipe, tools, place, replace=current_nvcc)
+
+
+def adopt(recipe: Recipe, blob: bytes) -> Entry:
+    """Verifies what `pack` gave on another machine, and publishes it in the cache."""
+    key = key_of(recipe)
+    try:
+        arrived = archive.unpack(key, blob)
+    except sealed.DamagedError as error:
+        raise ToolchainError(
+            f"The kernel that was built elsewhere cannot be used as {key}: {error}. "
+            "Give every machine the same cutjit, CUTLASS headers and kind of CPU."
+        ) from None
+    return building.keep(key, arrived.read(), replace=True)
 
 
 def entries() -> list[Entry]:
-    cache = store.local()
-    return [Entry.open(cache.entries / key) for key in cache.keys()]
+    """One entry for each key in the bundles and the cache. Their libraries are not read."""
+    by_key = {found.key: found for shelf in reversed(_shelves()) for found in shelf.entries()}
+    return [by_key[key] for key in sorted(by_key)]
 
 
 def find(key_prefix: str) -> Entry:
-    matches = [found for found in entries() if found.key.startswith(key_prefix)]
-    if len(matches) != 1:
-        raise CacheMissError(f"{len(matches)} keys start with {key_prefix!r}. See `cutjit cache list`.")
-    return matches[0]
+    """The verified entry, in the bundles or the cache, whose key starts so. It is for inspection only."""
+    shelves, prefix = _shelves(), key_prefix.strip().lower()
+    keys = sorted({key for shelf in shelves for key in shelf if key.startswith(prefix)})
+    if len(keys) > 1:
+        raise ConfigError(
+            f"{len(keys)} keys start with {prefix!r}, as {keys[0]} and {keys[1]} do. Give more digits."
+        )
+    fault = f"No kernel in the bundles or the cache has a key that starts with {prefix[:40]!r}"
+    for shelf in shelves if keys else ():
+        try:
+            if found := shelf.read(keys[0]):
+                return found
+        except sealed.DamagedError as error:
+            fault = f"The entry {shelf.entries_dir / keys[0]} is damaged: {error}"
+    raise CacheMissError(f"{fault}. See `cutjit cache list` and `cutjit cache verify`.")

@@ -1,0 +1,34 @@
+"""Finds what went wrong in a build's log, among pages of commands, warnings and instantiation traces."""
+
+import re
+
+_ERROR = re.compile(r"\berror( #[\w-]+)? *:|\bfatal *:|undefined reference|cannot find -l", re.IGNORECASE)
+_KILLED = re.compile(r"signal 9\b|^Killed\b|Killed signal|out of memory|bad_alloc|Memory allocation failure")
+_DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
+_MIXED_WHEELS = re.compile(r"Unsupported \.version")
+# ninja's echo of commands; and indented lines, which quote the source or trace an instantiation.
+_NOT_A_MESSAGE = re.compile(r"\[\d+/\d+\] |FAILED: |\s|$")
+
+
+def _messages(log: str) -> list[str]:
+    return [line for line in log.splitlines() if not _NOT_A_MESSAGE.match(line)]
+
+
+def is_disk_full(log: str) -> bool:
+    return any(map(_DISK_FULL.search, _messages(log)))
+
+
+def first_fault(log: str) -> str:
+    messages = _messages(log)
+    first = next((line for line in messages if _ERROR.search(line)), None)
+    # A compiler that is itself killed leaves nothing but ninja's report that it failed.
+    is_silent = first is None and any(line.startswith("ninja: build stopped") for line in messages)
+    if is_silent or any(map(_KILLED.search, messages)):
+        return (
+            "the compiler was killed, most likely for lack of memory. "
+            "A build can need 4 GB: run fewer at once (--jobs), or raise the memory limit."
+        )
+    fault = (first or (messages[-1] if messages else "the build printed nothing"))[:1000]
+    if _MIXED_WHEELS.search(fault):
+        return f"{fault}. nvcc's parts are of different releases: match nvidia-nvvm to nvidia-cuda-nvcc."
+    return fault

@@ -1,0 +1,161 @@
+"""`cutjit doctor`: what is in order on this machine, what is not, and the remedy."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from cutjit import cache, settings
+from cutjit.cache import cutlass, miss, remote, store, toolchain
+from cutjit.cli.cache import mebibytes
+from cutjit.cli.output import JsonOption, print_json, print_table
+from cutjit.codegen.gpus import ARCHS
+from cutjit.errors import ConfigError, CutjitError, ToolchainError
+
+Status = Literal["ok", "note", "fault"]
+Finding = tuple[Status, str]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Status
+    detail: str
+
+
+def _nvcc() -> Finding:
+    toolkit = toolchain.find_toolkit()
+    found = f"{toolkit.version}, {toolkit.nvcc}, with headers in {toolkit.include}"
+    too_new = [arch for arch in ARCHS if toolkit.release < toolchain.FIRST_NVCC.get(arch, ())]
+    if too_new:
+        return "note", f"{found}. It is too old for {', '.join(too_new)}: run `pip install 'cutjit[cuda]'`."
+    return "ok", found
+
+
+def _host_compiler() -> Finding:
+    path, version = toolchain.find_host_compiler()
+    return "ok", f"{version}, {path}"
+
+
+def _tool(find: Callable[[], Finding]) -> Finding:
+    """A machine that is not meant to compile needs no tools."""
+    try:
+        return find()
+    except ToolchainError as error:
+        if not settings.no_compile():
+            raise
+        return "note", f"not needed, as CUTJIT_NO_COMPILE is set: {error}"
+
+
+def _gpu() -> Finding:
+    from cutjit.runtime import devices
+
+    try:
+        gpu = devices.current_gpu()
+    except ImportError as error:
+        return "fault", f"torch does not import ({error}). Reinstall it."
+    except ConfigError:
+        return "note", "torch finds none. Kernels can be built and inspected here, with --arch, but not run."
+    return "ok", f"{gpu.name}, {gpu.arch}, {gpu.sm_count} SMs"
+
+
+def _cache() -> Finding:
+    local = store.local()
+    local.check_trust()
+    entries = local.entries()
+    size, limit = sum(entry.size_bytes for entry in entries), settings.cache_limit_bytes()
+    found = f"{local.root}, {len(entries)} kernels, {mebibytes(size)} of {mebibytes(limit)}"
+    nearest = next(path for path in (local.entries_dir, *local.entries_dir.parents) if os.path.lexists(path))
+    if nearest.is_dir() and os.access(nearest, os.W_OK):
+        return "ok", found
+    return "note", f"{found}. It is read-only, so new builds will not be kept: set CUTJIT_CACHE_DIR."
+
+
+def _bundle(path: Path) -> Finding:
+    bundle = cache.Bundle.open(path)
+    if faults := bundle.faults():
+        return "fault", f"{path}: {faults[0]} ({len(faults)} faults in all). Copy or prewarm it again."
+    entries = bundle.entries()
+    # Whether a library loads depends on what built it, so one of each kind tells for all.
+    kinds = {dataclasses.replace(entry.built, compile_seconds=0): entry for entry in entries}
+    for entry in kinds.values():
+        bundle.check_trust(entry)
+        cache.load(entry)
+    archs = ", ".join(sorted({entry.arch for entry in entries}))
+    return "ok", f"{path}, {len(entries)} kernels for {archs or 'no target'}"
+
+
+def _remote() -> Finding:
+    remote.probe()
+    return "ok", remote.check_remote()
+
+
+def _check(name: str, examine: Callable[[], Finding]) -> Check:
+    try:
+        return Check(name, *examine())
+    except (CutjitError, OSError) as error:
+        return Check(name, "fault", str(error))
+
+
+def _checks() -> Iterator[Check]:
+    tools: dict[str, Callable[[], Finding]] = {
+        "nvcc": _nvcc,
+        "host compiler": _host_compiler,
+        "ninja": lambda: ("ok", str(toolchain.find_ninja())),
+        "torch": lambda: ("ok", toolchain.find_torch()),
+    }
+    for name, find in tools.items():
+        yield _check(name, functools.partial(_tool, find))
+    yield _check(
+        "CUTLASS", lambda: ("ok", f"{cutlass.version()}, {cutlass.root()}, digest {cutlass.digest()[:12]}")
+    )
+    yield _check("jobs", lambda: ("ok", f"{cache.job_limit()} at once, by cores and memory"))
+    yield _check("GPU", _gpu)
+    yield _check("cache", _cache)
+    for path in settings.bundles():
+        yield _check("bundle", functools.partial(_bundle, path))
+    if settings.remote():
+        yield _check("remote", _remote)
+
+
+def _selftest(checks: list[Check]) -> Iterator[Check]:
+    if next(check.status for check in checks if check.name == "GPU") != "ok":
+        yield Check("selftest", "fault", "It needs a GPU. Run it where `nvidia-smi` shows one.")
+        return
+    from cutjit.runtime import selftest
+
+    for verdict in selftest.check_families():
+        name, config = f"selftest {verdict.family}", miss.describe(verdict.config.to_dict())
+        if verdict.failure:
+            yield Check(name, "fault", f"failed: {config}: {verdict.failure}")
+        else:
+            yield Check(name, "ok", f"passed: {config}")
+
+
+def doctor(
+    selftest: Annotated[
+        bool,
+        typer.Option("--selftest", help="Also run every family that suits this GPU against the reference."),
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Check the toolchain, the headers, the GPU and the cache. Exits with 1 if there is a fault."""
+    checks = list(_checks())
+    if selftest:
+        checks += list(_selftest(checks))
+    is_sound = all(check.status != "fault" for check in checks)
+    if as_json:
+        print_json({"ok": is_sound, "checks": [dataclasses.asdict(check) for check in checks]})
+    else:
+        print_table(("check", "status", "detail"), map(dataclasses.astuple, checks))
+    if not is_sound:
+        raise typer.Exit(1)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(doctor)
