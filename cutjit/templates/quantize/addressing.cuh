@@ -39,9 +39,8 @@ class Scales {
     if constexpr (std::is_same_v<Layout, RowMajor>) {
       return bytes_.row(at)[at.column];
     } else {
-      uint32_t const row = at.row;
-      uint8_t* atoms = bytes_.row({at.batch, int(row / Layout::kAtomRows)});
-      return atoms[Layout::row_offset(row % Layout::kAtomRows) + Layout::column_offset(at.column)];
+      uint8_t* atoms = bytes_.row({at.batch, at.row / Layout::kAtomRows});
+      return atoms[Layout::row_offset(at.row % Layout::kAtomRows) + Layout::column_offset(at.column)];
     }
   }
 

@@ -21,7 +21,7 @@ struct ConvertParams {
   Scales<typename From::Scale> scales_in;
   Scales<typename To::Scale> scales_out;
   Numbering chunks, scale_groups;
-  int chunks_in_row, rows, columns, padded_columns;
+  uint32_t chunks_in_row, rows, columns, padded_columns;
 };
 
 template <class From, class To>
@@ -38,7 +38,7 @@ __global__ __launch_bounds__(kConvertThreads) void convert_kernel(ConvertParams<
 
   if (index < params.scale_groups.count()) {
     auto const [batch, row, group] = params.scale_groups[index];
-    int const first = group * kScalesPerThread;
+    uint32_t const first = group * kScalesPerThread;
     uint8_t scales[kScalesPerThread] = {};
 #pragma unroll
     for (int i = 0; i < kScalesPerThread; ++i) {
@@ -75,10 +75,10 @@ struct Converter {
                                          {arguments.b.scales, problem.b.scales, columns},
                                          chunks,
                                          scale_groups,
-                                         int(chunks_in_row),
-                                         int(problem.m),
-                                         int(columns),
-                                         int(out_columns)};
+                                         uint32_t(chunks_in_row),
+                                         uint32_t(problem.m),
+                                         uint32_t(columns),
+                                         uint32_t(out_columns)};
     LaunchShape const shape{dim3(ceil_div(threads, kConvertThreads)), kConvertThreads, 0, 1, Overlap};
     return launch<convert_kernel<From, To>>(shape, params, stream);
   }

@@ -8,29 +8,30 @@
 
 namespace cutjit::quantize {
 
-// Packs a run as e2m1 codes, given a function from each magnitude to that magnitude over its scale.
+// The e2m1 code of a magnitude below 6.6, in the lowest bits of a word whose bits from 23 up are rubbish.
 //
-// As a function of the magnitude q, the code is the least of 2q, q + 2, q/2 + 4 and 7, rounded to the nearest
-// even. Rounding is monotonic, so each line can be rounded alone, and adding 2^23 does that within its one
-// FMA, leaving the code in the float's lowest bits. The bits of 2^23 are shifted along with the codes, and
-// their known sum is taken off at the end. A NaN, which only an overflow makes, loses every minimum to 7.
-template <class Unscale>
-__device__ __forceinline__ uint2 pack_e2m1(Run const& run, Unscale unscale) {
-  constexpr float kShifter = 0x1p23f;
-  constexpr uint32_t kShifterBits = 0x4B000000;
-  uint32_t words[2] = {};
-#pragma unroll
-  for (int i = kRunLength - 1; i >= 0; --i) {
-    float const q = unscale(fabsf(run[i]));
-    float const code = fminf(fminf(__fmaf_rn(q, 2.0f, kShifter), __fadd_rn(q, kShifter + 2)),
-                             fminf(__fmaf_rn(q, 0.5f, kShifter + 4), kShifter + 7));
-    uint32_t const with_sign = __funnelshift_l(__float_as_uint(run[i]), words[i / 8], 1);
-    words[i / 8] = with_sign * 8 + __float_as_uint(code);
-  }
-  return {words[0] - kShifterBits * 0x11111111, words[1] - kShifterBits * 0x11111111};
+// In binade e = 0, 1, 2 the values lie 2^e / 2 apart, and the code of q is q / (2^e / 2) + 2e. Adding q to a
+// float whose last place is worth that much, and whose mantissa is 2e, works this out with one rounding, ties
+// to even. The formulas of two binades agree within 1/8 of their border, so floor(0.45 q) will do for e.
+__device__ __forceinline__ uint32_t e2m1_code(float q) {
+  constexpr uint32_t kTwoTo22 = 0x4A800000, kTwoTo23 = 0x4B000000, kPerBinade = (1 << 23) + 2;
+  uint32_t const binade = __float_as_uint(__fmaf_rz(q, 0.45f, 0x1p23f)) - kTwoTo23;
+  return __float_as_uint(__fadd_rn(q, __uint_as_float(kTwoTo22 + binade * kPerBinade)));
 }
 
-// Each encoder gives `scale(amax, g)`, the block's scale byte, and `pack(run, scale, g)`, which is used
+// Packs a run as e2m1 codes, given a function from each value to its magnitude over the scale.
+template <class Unscale>
+__device__ __forceinline__ uint2 pack_e2m1(Run const& run, Unscale unscale) {
+  uint32_t quads[4] = {};  // Four codes each, well below the rubbish.
+#pragma unroll
+  for (int i = kRunLength - 1; i >= 0; --i) {
+    uint32_t const with_sign = __funnelshift_l(__float_as_uint(run[i]), quads[i / 4], 1);
+    quads[i / 4] = with_sign * 8 + e2m1_code(unscale(run[i]));
+  }
+  return {__byte_perm(quads[0], quads[1], 0x5410), __byte_perm(quads[2], quads[3], 0x5410)};
+}
+
+// Each encoder gives `scale(amax, g)`, the block's scale byte, and `pack(run, amax, scale, g)`, which is used
 // unless that byte is kNanScale.
 struct Nvfp4Encoder {
   using Packed = uint2;
@@ -44,21 +45,22 @@ struct Nvfp4Encoder {
 
   // These are the steps of the compiler's IEEE division, with the reciprocal shared by the whole block. They
   // need the remainder to be exact, so an extreme divisor is first brought into range with its numerators.
-  static __device__ __forceinline__ Packed pack(Run& run, uint8_t scale, float global_scale) {
+  // The same rare branch clamps them, which only a subnormal or saturated scale calls for.
+  static __device__ __forceinline__ Packed pack(Run& run, float amax, uint8_t scale, float global_scale) {
     float divisor = __fmul_rn(e4m3_value(scale), global_scale);
-    if (!(divisor >= 0x1p-60f && divisor <= 0x1p60f)) {
+    if (!(divisor >= 0x1p-60f && divisor <= 0x1p60f && amax <= 6.5f * divisor)) {
       bool const is_usable = divisor > 0.0f && isfinite(divisor);
       float const factor = !is_usable ? 0.0f : divisor < 1.0f ? 0x1p64f : 0x1p-64f;
       divisor = is_usable ? __fmul_rn(divisor, factor) : 1.0f;
 #pragma unroll
-      for (float& value : run) value = __fmul_rn(value, factor);
+      for (float& value : run) value = fmaxf(fminf(value * factor, 6.0f * divisor), -6.0f * divisor);
     }
     float estimate;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(divisor));
     float const reciprocal = __fmaf_rn(__fmaf_rn(-divisor, estimate, 1.0f), estimate, estimate);
-    return pack_e2m1(run, [=](float magnitude) {
-      float const quotient = __fmul_rn(magnitude, reciprocal);
-      return __fmaf_rn(__fmaf_rn(-divisor, quotient, magnitude), reciprocal, quotient);
+    return pack_e2m1(run, [=](float value) {
+      float const quotient = __fmul_rn(value, reciprocal);
+      return fabsf(__fmaf_rn(__fmaf_rn(-divisor, quotient, value), reciprocal, quotient));
     });
   }
 };
@@ -74,11 +76,12 @@ struct MxEncoder {
     return mx_scale_code<ElementBits, Rounding>(amax);
   }
 
-  static __device__ __forceinline__ Packed pack(Run& run, uint8_t scale, float /* global_scale */) {
+  static __device__ __forceinline__ Packed pack(Run& run, float /* amax */, uint8_t scale,
+                                                float /* global_scale */) {
     float const reciprocal = __uint_as_float(uint32_t(254 - scale) << 23);
     auto const unscale = [=](float value) { return __fmul_rn(value, reciprocal); };
     if constexpr (ElementBits == 4) {
-      return pack_e2m1(run, unscale);
+      return pack_e2m1(run, [=](float value) { return fminf(fabsf(unscale(value)), 6.0f); });
     } else {
       auto const pair = [&](int i) -> uint32_t {
         return __nv_cvt_float2_to_fp8x2({unscale(run[i]), unscale(run[i + 1])}, __NV_SATFINITE, __NV_E4M3);

@@ -8,7 +8,7 @@
 
 namespace cutjit::quantize {
 
-constexpr int kAmaxThreads = 1024, kAmaxRunsInFlight = 2;
+constexpr int kAmaxThreads = 1024, kAmaxRunsInFlight = 4, kMostMaxima = 128;
 
 // Magnitudes are ordered as their bits are.
 __device__ __forceinline__ float warp_max(float magnitude) {
@@ -18,10 +18,25 @@ __device__ __forceinline__ float warp_max(float magnitude) {
 // A whole warp must call this.
 __device__ __forceinline__ float global_scale_from(float const* maxima, int count) {
   float amax = 0.0f;
-#pragma unroll 5
-  for (int i = threadIdx.x % 32; i < count; i += 32) amax = fmaxf(amax, maxima[i]);
+#pragma unroll
+  for (int first = 0; first < kMostMaxima; first += 32) {
+    int const i = first + threadIdx.x % 32;
+    amax = fmaxf(amax, i < count ? maxima[i] : 0.0f);
+  }
   float const scale = __fdiv_rn(warp_max(amax), 6.0f * 448.0f);
   return scale == 0.0f ? 1.0f : scale;
+}
+
+template <class Source>
+__device__ __forceinline__ float finite_amax(StoredRun<Source> const& stored) {
+  float amax = stored.amax();
+  if (isfinite(amax)) return amax;
+  Run run;
+  stored.widen_to(run);
+  amax = 0.0f;
+#pragma unroll
+  for (float value : run) amax = isfinite(value) ? fmaxf(amax, fabsf(value)) : amax;
+  return amax;
 }
 
 struct AmaxParams {
@@ -39,18 +54,17 @@ __global__ __launch_bounds__(kAmaxThreads) void amax_kernel(AmaxParams const par
 
   float amax = 0.0f;
   int const count = params.runs.count(), width = gridDim.x * kAmaxThreads;
+#pragma unroll 1
   for (int first = blockIdx.x * kAmaxThreads + threadIdx.x; first < count;
        first += kAmaxRunsInFlight * width) {
-    Run runs[kAmaxRunsInFlight];
+    StoredRun<Source> stored[kAmaxRunsInFlight] = {};
 #pragma unroll
     for (int r = 0; r < kAmaxRunsInFlight; ++r) {
-      // Reading the last run again changes no maximum, and keeps branches from between the loads.
-      load_run<Source>(params.source, params.runs[min(first + r * width, count - 1)], runs[r]);
+      if (first + r * width < count) stored[r].load(params.source, params.runs[first + r * width]);
     }
 #pragma unroll
-    for (Run const& run : runs) {
-#pragma unroll
-      for (float value : run) amax = isfinite(value) ? fmaxf(amax, fabsf(value)) : amax;
+    for (int r = 0; r < kAmaxRunsInFlight && first + r * width < count; ++r) {
+      amax = fmaxf(amax, finite_amax(stored[r]));
     }
   }
 

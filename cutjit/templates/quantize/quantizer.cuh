@@ -12,13 +12,7 @@
 
 namespace cutjit::quantize {
 
-constexpr int kThreads = 256;
-
-__device__ __forceinline__ float max_or_nan(float a, float b) {
-  float result;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
-  return result;
-}
+constexpr int kThreads = 256, kBlocksPerSm = 6;
 
 // The global scale is the first of these that there is.
 struct GlobalScale {
@@ -28,13 +22,13 @@ struct GlobalScale {
   float value;
 
   // A whole warp must call this.
-  __device__ __forceinline__ float of(Position at, bool is_inside) const {
+  __device__ __forceinline__ float of(Position at) const {
     if (maxima) {
       float const scale = global_scale_from(maxima, maxima_count);
       if (blockIdx.x == 0 && threadIdx.x == 0) *reinterpret_cast<float*>(per_row.base) = scale;
       return scale;
     }
-    return per_row.base && is_inside ? *reinterpret_cast<float const*>(per_row.row(at)) : value;
+    return per_row.base ? *reinterpret_cast<float const*>(per_row.row(at)) : value;
   }
 };
 
@@ -44,11 +38,12 @@ struct QuantizeParams {
   Scales<ScaleLayout> scales;
   GlobalScale global_scale;
   Numbering padded_runs;
-  int rows, runs_in_row;
+  uint32_t rows, runs_in_row;
 };
 
 template <class Source, class Encoder, class ScaleLayout>
-__global__ __launch_bounds__(kThreads) void quantize_kernel(QuantizeParams<ScaleLayout> const params) {
+__global__ __launch_bounds__(kThreads,
+                             kBlocksPerSm) void quantize_kernel(QuantizeParams<ScaleLayout> const params) {
   constexpr int kRunsInBlock = Encoder::kBlock / kRunLength;
   allow_next_grid();
   int const index = blockIdx.x * kThreads + threadIdx.x;
@@ -57,23 +52,25 @@ __global__ __launch_bounds__(kThreads) void quantize_kernel(QuantizeParams<Scale
   bool const is_inside = has_scale && at.row < params.rows && at.column < params.runs_in_row;
   wait_for_previous_grid();
 
-  // A run in the padding counts as zeros, whose scale is zero. A warp with no other runs skips the work,
-  // but for the first, which may have a global scale to write.
+  // Warps work as a whole: threads outside the matrix read its first run, and drop the result. A warp that
+  // is all outside skips the work, but for the first, which may have a global scale to write.
   uint8_t scale = 0;
   if (__any_sync(0xFFFFFFFF, is_inside || index == 0)) {
-    Run run = {};
-    if (is_inside) load_run<Source>(params.source, at, run);
-    float const global_scale = Encoder::kHasGlobalScale ? params.global_scale.of(at, is_inside) : 1.0f;
+    Position const read_at = is_inside ? at : Position{};
+    StoredRun<Source> stored;
+    stored.load(params.source, read_at);
+    float const global_scale = Encoder::kHasGlobalScale ? params.global_scale.of(read_at) : 1.0f;
 
-    float amax = fabsf(run[0]);
-#pragma unroll
-    for (int i = 1; i < kRunLength; ++i) amax = max_or_nan(amax, fabsf(run[i]));
+    float amax = stored.amax();
     if constexpr (kRunsInBlock == 2) amax = max_or_nan(amax, __shfl_xor_sync(0xFFFFFFFF, amax, 1));
 
     using Packed = typename Encoder::Packed;
-    scale = Encoder::scale(amax, global_scale);
     if (is_inside) {
-      Packed const packed = scale == Encoder::kNanScale ? Packed{} : Encoder::pack(run, scale, global_scale);
+      scale = Encoder::scale(amax, global_scale);
+      Run run;
+      stored.widen_to(run);
+      Packed const packed =
+          scale == Encoder::kNanScale ? Packed{} : Encoder::pack(run, amax, scale, global_scale);
       reinterpret_cast<Packed*>(params.data.row(at))[at.column] = packed;
     }
   }
@@ -116,8 +113,8 @@ class Quantizer {
                                              {arguments.b.scales, problem.b.scales, columns},
                                              global_scale,
                                              padded_runs,
-                                             int(problem.m),
-                                             int(runs_in_row)};
+                                             uint32_t(problem.m),
+                                             uint32_t(runs_in_row)};
     int const blocks = std::max(ceil_div(padded_runs.count(), kThreads), 1);
     return launch<quantize_kernel<Source, Encoder, ScaleLayout>>(shape(blocks, kThreads), params, stream);
   }
@@ -128,7 +125,7 @@ class Quantizer {
   static int amax_blocks(Problem const& problem) {
     int64_t const runs = problem.batch * problem.m * (problem.k / kRunLength);
     int64_t const wanted = std::min(ceil_div<int64_t>(runs, kAmaxThreads), problem.sm_count);
-    return int(std::max<int64_t>(wanted, 1));
+    return int(std::clamp<int64_t>(wanted, 1, kMostMaxima));
   }
 };
 

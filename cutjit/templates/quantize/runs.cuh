@@ -6,6 +6,8 @@
 
 #include <cutlass/fast_math.h>
 
+#include <type_traits>
+
 #include "common/launch.cuh"
 
 namespace cutjit::quantize {
@@ -15,7 +17,7 @@ constexpr int kRunLength = 16;
 using Run = float[kRunLength];
 
 struct Position {
-  int batch, row, column;
+  uint32_t batch, row, column;
 };
 
 // Numbers the cells of a [batch, rows, columns] array in row-major order.
@@ -37,9 +39,9 @@ class Numbering {
   __host__ __device__ int count() const { return int(count_); }
 
   __device__ __forceinline__ Position operator[](int index) const {
-    Position at;
-    rows_(at.batch, at.row, columns_.divmod(at.column, index));
-    return at;
+    int batch, row, column;
+    rows_(batch, row, columns_.divmod(column, index));
+    return {uint32_t(batch), uint32_t(row), uint32_t(column)};
   }
 
  private:
@@ -55,7 +57,7 @@ struct Matrices {
   Matrices(void const* address, Strides strides)
       : base(static_cast<uint8_t*>(const_cast<void*>(address))), strides(strides) {}
 
-  __device__ __forceinline__ uint8_t* matrix(int batch) const { return base + batch * strides.batch; }
+  __device__ __forceinline__ uint8_t* matrix(uint32_t batch) const { return base + batch * strides.batch; }
   __device__ __forceinline__ uint8_t* row(Position at) const {
     return matrix(at.batch) + at.row * strides.row;
   }
@@ -76,17 +78,45 @@ __device__ __forceinline__ void widen(__half, uint32_t word, float* values) {
   values[1] = __half2float(__ushort_as_half(word >> 16));
 }
 
-template <class Source>
-__device__ __forceinline__ void load_run(Matrices const& source, Position at, Run& run) {
-  constexpr int kPerWord = 4 / sizeof(Source), kVectors = kRunLength / kPerWord / 4;
-  uint4 const* vectors = reinterpret_cast<uint4 const*>(source.row(at)) + int64_t{at.column} * kVectors;
-#pragma unroll
-  for (int v = 0; v < kVectors; ++v) {
-    uint4 const vector = vectors[v];
-    uint32_t const words[] = {vector.x, vector.y, vector.z, vector.w};
-#pragma unroll
-    for (int w = 0; w < 4; ++w) widen(Source(), words[w], run + (4 * v + w) * kPerWord);
-  }
+__device__ __forceinline__ float max_or_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
 }
+
+// A run as it lies in memory. Loading is apart from widening so that other loads can be issued between them.
+template <class Source>
+class StoredRun {
+ public:
+  __device__ __forceinline__ void load(Matrices const& source, Position at) {
+    *this = reinterpret_cast<StoredRun const*>(source.row(at))[at.column];
+  }
+
+  // The largest magnitude; NaN if there is one.
+  __device__ __forceinline__ float amax() const {
+    if constexpr (std::is_same_v<Source, float>) {
+      float largest = 0.0f;
+#pragma unroll
+      for (uint32_t word : words_) largest = max_or_nan(largest, fabsf(__uint_as_float(word)));
+      return largest;
+    } else {
+      using Pair = std::conditional_t<std::is_same_v<Source, __half>, __half2, __nv_bfloat162>;
+      Pair const* pairs = reinterpret_cast<Pair const*>(words_);
+      Pair largest = __habs2(pairs[0]);
+#pragma unroll
+      for (int w = 1; w < kWords; ++w) largest = __hmax2_nan(largest, __habs2(pairs[w]));
+      return float(__hmax_nan(largest.x, largest.y));
+    }
+  }
+
+  __device__ __forceinline__ void widen_to(Run& run) const {
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) widen(Source(), words_[w], run + w * kRunLength / kWords);
+  }
+
+ private:
+  static constexpr int kWords = kRunLength * sizeof(Source) / 4;
+  alignas(16) uint32_t words_[kWords];
+};
 
 }  // namespace cutjit::quantize
