@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from cutjit.cli.output import JsonOption, print_json, print_table, progress, say, warn
+from cutjit.cli.output import JsonOption, print_json, print_table, say, warn
 from cutjit.codegen.spelling import shown
 
 if TYPE_CHECKING:
@@ -68,17 +68,7 @@ def tune(
 
     from cutjit.runtime import devices, tuning, tuning_results
 
-    with progress() as bar:
-        task = bar.add_task("Choosing candidates", total=None)
-        results = tuning.tune(
-            manifest,
-            candidates,
-            jobs=jobs,
-            keep=keep,
-            progress=lambda stage, done, total: bar.update(
-                task, description=stage, completed=done, total=total
-            ),
-        )
+    results = tuning.tune(manifest, candidates, jobs=jobs, keep=keep)
     failures = [(result, trial) for result in results for trial in result.trials if trial.failure]
     for result, trial in failures:
         warn(f"{_problem(result)}: {trial.config} failed: {trial.failure}")

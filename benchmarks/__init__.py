@@ -1,0 +1,1 @@
+"""cutjit beside its peers and the floor. Run `python -m benchmarks --help` from the repository's root."""

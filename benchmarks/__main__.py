@@ -1,0 +1,114 @@
+"""Times cutjit, its peers and the floor in turn, by CUDA-graph replay with the weights cold in the L2.
+
+Every result is first checked against float64. The exit status is 1 if any contender failed.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from benchmarks import report
+from benchmarks.results import Lineup, Result
+from benchmarks.suites import FP4_SUITES, SUITES, Case
+from cutjit import CutjitError, KernelConfig
+
+
+def _config(text: str) -> dict[str, Any]:
+    try:
+        return KernelConfig.from_json(text).to_dict()
+    except CutjitError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("suites", nargs="*", help=f"of {', '.join(SUITES)}, or all; by default the first five")
+    add("--match", default="", metavar="TEXT", help="only the shapes whose label holds this")
+    add("--skip", action="append", default=[], metavar="NAME", help="leave out contenders named like this")
+    add("--config", action="append", default=[], type=_config, metavar="JSON", help="also time this config")
+    add("--tune", action="store_true", help="also time the config that tuning finds")
+    add("--json", type=Path, metavar="FILE", help="write the results here too")
+    add("--plot", type=Path, metavar="FILE", help="plot the sweep suite of the --json file")
+    add("--no-run", action="store_true", help="measure nothing: for --plot or --manifest, without a GPU")
+    add("--manifest", type=Path, metavar="FILE", help="write the shapes as workloads, for prewarm or tune")
+    add("--build-only", action="store_true", help="compile every contender's kernels in parallel, and stop")
+    add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="how many --build-only runs at once")
+    arguments = parser.parse_args()
+    arguments.suites = list(SUITES) if arguments.suites == ["all"] else arguments.suites or list(FP4_SUITES)
+    if unknown := [suite for suite in arguments.suites if suite not in SUITES]:
+        parser.error(f"{unknown[0]!r} is no suite; choose among {', '.join(SUITES)}")
+    if arguments.plot and not (arguments.json and (arguments.no_run or "sweep" in arguments.suites)):
+        parser.error("--plot needs --json and the sweep suite")
+    arguments.cases = {
+        suite: cases
+        for suite in arguments.suites
+        if (cases := [case for case in SUITES[suite] if arguments.match in case.label])
+    }
+    if not arguments.cases:
+        parser.error(f"no shape's label holds {arguments.match!r}")
+    return arguments
+
+
+def _on_gpu(function: str, *arguments: Any) -> Any:
+    """Calls a function of `measure`. Only the worker process imports it, and with it torch."""
+    import torch
+
+    if not torch.cuda.is_available():
+        sys.exit("The benchmark needs a CUDA GPU, and torch finds none.")
+    from benchmarks import measure
+
+    return getattr(measure, function)(*arguments)
+
+
+def _new_worker() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def _measure(cases: dict[str, list[Case]], lineup: Lineup, json_path: Path | None) -> bool:
+    worker = _new_worker()
+    machine = worker.submit(_on_gpu, "machine").result()
+    print(", ".join(f"{name} {value}" for name, value in machine.items()))
+    results: dict[str, list[Result]] = {}
+    for suite in cases:
+        for case in cases[suite]:
+            try:
+                result = worker.submit(_on_gpu, "measure", case, lineup).result()
+            except Exception as error:  # A broken CUDA context cannot be mended, so its process is replaced.
+                result = Result(case, failure=f"{type(error).__name__}: {error}")
+                worker.shutdown()
+                worker = _new_worker()
+            results.setdefault(suite, []).append(result)
+            if json_path:
+                report.write_json(json_path, machine, results)
+        report.print_suite(suite, results[suite])
+        sys.stdout.flush()
+    worker.shutdown()
+    return not any(result.failures for suite in results.values() for result in suite)
+
+
+def main() -> int:
+    arguments = _arguments()
+    lineup = Lineup(arguments.config, arguments.tune, tuple(name.lower() for name in arguments.skip))
+    cases = [case for suite in arguments.cases.values() for case in suite]
+    if arguments.manifest:
+        arguments.manifest.write_text(json.dumps({"workload": [case.workload() for case in cases]}, indent=1))
+    if arguments.build_only:
+        failures = _on_gpu("build", cases, lineup, arguments.jobs)
+        for case, run in failures:
+            print(f"FAILED {case.label}: {run.name}: {run.failure}")
+        print(f"Built the contenders of {len(cases)} shapes; {len(failures)} failed.")
+        return bool(failures)
+    passed = arguments.no_run or _measure(arguments.cases, lineup, arguments.json)
+    if arguments.plot:
+        report.plot_sweep(arguments.json, arguments.plot)
+    return not passed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,93 @@
+"""The floor: the longer of reading the weights' bytes and doing the FLOPs at cuBLAS's best rate."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks import peers
+from benchmarks.contender import Contender, WrongResultError
+from benchmarks.suites import SUITES, Case
+from cutjit import cache
+from cutjit.cache.recipe import Recipe
+from cutjit.codegen.formats import FP8_DTYPES
+from cutjit.runtime import timing
+from cutjit.runtime.devices import gpu_of
+from cutjit.runtime.probes import Probe, ProductProbe, make_probe
+
+# (blocks on each SM, threads). No one grid is best for all sizes, so the floor takes the fastest.
+_GRIDS = {"one pass": (1 << 20, 256), "resident": (4, 512), "half resident": (2, 512)}
+_LARGE_GEMM = 4096
+
+
+def read_recipe(arch: str) -> Recipe:
+    source = Path(__file__).with_name("read.cu").read_text(encoding="utf-8")
+    return Recipe({"benchmark": "read", "arch": arch}, source, {}, arch)
+
+
+@functools.cache
+def _read_bytes() -> Callable[..., int]:
+    function = cache.load(cache.obtain(read_recipe(gpu_of(torch.cuda.current_device()).arch))).read_bytes
+    pointer, number = ctypes.c_void_p, ctypes.c_int
+    function.argtypes = [pointer, ctypes.c_int64, pointer, number, number, number, pointer]
+    return function
+
+
+def _folded(words: torch.Tensor) -> int:
+    """The XOR of all the words."""
+    while len(words) > 1:
+        words = torch.nn.functional.pad(words, (0, len(words) % 2)).view(2, -1)
+        words = words[0] ^ words[1]
+    return int(words)
+
+
+def _reader(case: Case, probe: Probe, blocks_per_sm: int, threads: int, pdl: bool) -> Contender:
+    extents = (timing.cold_copies(probe.weight_bytes), -(-probe.weight_bytes // 512) * 128)
+    copies = torch.empty(extents, dtype=torch.int32, device="cuda").random_()
+    most_blocks = blocks_per_sm * gpu_of(torch.cuda.current_device()).sm_count
+
+    def read(words: torch.Tensor, checksum: int | None = None) -> None:
+        stream = torch.cuda.current_stream().cuda_stream
+        if error := _read_bytes()(
+            words.data_ptr(), len(words) // 4, checksum, most_blocks, threads, pdl, stream
+        ):
+            raise RuntimeError(f"The read kernel's launch failed with CUDA error {error}.")
+
+    def check() -> float:
+        checksum = copies.new_zeros(())
+        read(copies[0], checksum.data_ptr())
+        if int(checksum) != _folded(copies[0]):
+            raise WrongResultError("the checksum differs, so not every byte was read once")
+        return 0.0
+
+    return Contender([partial(read, words) for words in copies], check)
+
+
+def readers() -> dict[str, Callable[..., Contender]]:
+    """Each takes a case and its probe."""
+    has_pdl = torch.cuda.get_device_capability() >= (9, 0)
+    return {
+        f"read, {name}{', PDL' * pdl}": partial(_reader, blocks_per_sm=blocks, threads=threads, pdl=pdl)
+        for name, (blocks, threads) in _GRIDS.items()
+        for pdl in (False, True)[: 1 + has_pdl]
+    }
+
+
+@functools.cache
+def _best_flops_per_us(a: str) -> float:
+    rates = []
+    for case in SUITES["dense"]:
+        if case.a == a and min(case.shape.m, case.n, case.k) >= _LARGE_GEMM:
+            probe = make_probe(case.config, case.shape)
+            assert isinstance(probe, ProductProbe)
+            graph = timing.capture(peers.cublas(case, probe).calls)
+            rates.append(case.flops / timing.median_us({case: graph}, rounds=5)[case])
+    return max(rates)
+
+
+def arithmetic_us(case: Case) -> float:
+    """The time of the case's FLOPs at the best rate that cuBLAS reaches on large GEMMs in this process."""
+    return case.flops / _best_flops_per_us(case.a if case.a in FP8_DTYPES else "bfloat16")

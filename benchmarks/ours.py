@@ -1,0 +1,55 @@
+"""cutjit's contenders. Each is one public call, with all that it launches."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import cutjit
+from benchmarks.contender import Contender, WrongResultError, relative_error
+from benchmarks.suites import Case
+from cutjit.codegen.config import HOW_FIELDS
+from cutjit.codegen.spelling import shown
+from cutjit.runtime.probes import Probe, ProductProbe
+
+
+def _checked(probe: Probe, function: Callable[..., object], workload: dict[str, Any]) -> Contender:
+    def check() -> float:
+        if fault := probe.fault_of(function):
+            raise WrongResultError(fault)
+        return relative_error(probe, probe.out) if isinstance(probe, ProductProbe) else 0.0
+
+    def describe() -> str:
+        config = cutjit.select(**workload).config
+        values = {name: getattr(config, name) for name in ("quantize_a", *HOW_FIELDS)}
+        return " ".join(f"{name}={shown(value)}" for name, value in values.items() if value)
+
+    return Contender(probe.cold_calls(function), check, describe)
+
+
+def operation(case: Case, probe: Probe, config: dict[str, Any] | None = None) -> Contender:
+    """The operation of the case's name. Without `config`, selection decides."""
+    if case.op == "quantize":
+        function = partial(cutjit.quantize, format=case.out_dtype, scale_layout=case.scale_layout)
+    else:
+        options = {"epilogue": case.epilogue, "quantize_a": case.quantize_a, "config": config}
+        function = partial(getattr(cutjit, case.op), **{name: v for name, v in options.items() if v})
+    return _checked(probe, function, case.workload() | (config or {}))
+
+
+def tuned(case: Case, probe: Probe) -> Contender:
+    """The operation with the config that tuning finds. The winner is not kept."""
+    (tuning,) = cutjit.tune(case.workload(), keep=False)
+    return operation(case, probe, tuning.best.config.to_dict())
+
+
+def group_list(case: Case, probe: Probe) -> Contender:
+    """`grouped_gemm` on lists, where `operation` gives it offsets."""
+    assert isinstance(case.m, tuple)
+    spans = [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(case.m, initial=0))]
+    a_list = [probe.operands[0][rows].with_layout(scale_layout=case.scale_layout) for rows in spans]
+
+    def function(a: Any, b: Any, out: Any, offsets: Any) -> None:
+        cutjit.grouped_gemm(a_list, [b[i] for i in range(len(spans))], out=[out[rows] for rows in spans])
+
+    return _checked(probe, function, case.workload() | {"grouping": "list"})

@@ -1,0 +1,128 @@
+"""The contenders that cutjit is measured against.
+
+On FP4 problems they get A decoded to bf16 for free; cuBLAS gets decoded weights and Humming repacked ones.
+"""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+from benchmarks.contender import Contender, WrongResultError, peer
+from benchmarks.suites import Case
+from cutjit.codegen.formats import BLOCK_FORMATS, FP8_DTYPES
+from cutjit.runtime import timing
+from cutjit.runtime.probes import Probe, ProductProbe
+
+
+def _decoded(case: Case, probe: ProductProbe) -> tuple[torch.Tensor, torch.Tensor]:
+    """The activations and the weights in bf16, which holds FP4 values exactly."""
+    a, b = (values.bfloat16() for values in probe.factors())
+    return (b.unsqueeze(-2), a) if case.op == "gemv" else (a, b)
+
+
+def cublas(case: Case, probe: ProductProbe) -> Contender:
+    if case.a in FP8_DTYPES:
+        x, weights = probe.operands
+        scales = probe.keywords["alpha"], torch.ones((), device="cuda")
+        return peer(probe, lambda w: torch._scaled_mm(x, w.mT, *scales, out_dtype=torch.bfloat16), weights)
+    x, weights = _decoded(case, probe)
+    if case.op == "grouped_gemm":
+        return peer(probe, lambda w: torch._grouped_mm(x, w.mT, offs=probe.keywords["offsets"]), weights)
+    multiply = torch.bmm if case.batch > 1 else torch.mm
+    out = multiply(x, weights.mT)
+    return peer(probe, lambda w: multiply(x, w.mT, out=out), weights)
+
+
+def humming(case: Case, probe: ProductProbe, use_pdl: bool) -> Contender:
+    from humming.forward import humming_forward
+    from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
+
+    stored = probe.weights.with_layout(scale_layout="row_major", data_layout="row_major")
+    x = _decoded(case, probe)[0].reshape(-1, case.k)
+    # A batched GEMV is groups of one row.
+    group_rows = case.m if isinstance(case.m, tuple) else (1,) * case.batch if case.batch > 1 else ()
+    with torch.device("cuda"):
+        layer = HummingLayer(
+            shape_n=stored.shape[-2],
+            shape_k=case.k,
+            weight_config={
+                "dtype": "float4e2m1",
+                "scale_dtype": "float8e4m3" if stored.format == "nvfp4" else "float8e8m0",
+                "group_size": BLOCK_FORMATS[stored.format].block,
+            },
+            num_experts=len(group_rows) or None,
+            pad_n_to_multiple=128,
+            pad_k_to_multiple=128,
+            torch_dtype=torch.bfloat16,
+        )
+    scales = stored.scales.view(layer.weight_scale.dtype)
+    layer.load_from_tensors({"weight": stored.data.view(torch.int32), "weight_scale": scales})
+    layer.transform()
+
+    gemm_type = "grouped_contiguous" if group_rows else "dense"
+    tuning = get_heuristics_config(layer.humming_config, shape_m=len(x), gemm_type=gemm_type)
+    starts = list(itertools.accumulate(group_rows, initial=0))
+    forward = partial(
+        humming_forward,
+        layer.humming_config,
+        x,
+        outputs=x.new_empty(len(x), stored.shape[-2]),
+        weight_scale_2=getattr(layer, "weight_scale_2", None),
+        expert_layout=torch.tensor(starts, device="cuda") if group_rows else None,
+        compute_config=json.dumps({"gemm_type": gemm_type}),
+        tuning_config=json.dumps(tuning | {"use_pdl": use_pdl}),
+    )
+    contender = peer(
+        probe,
+        lambda weight, weight_scale, locks: forward(weight, weight_scale, locks=locks),
+        layer.weight.data,
+        layer.weight_scale.data,
+        layer.locks,
+    )
+    return dataclasses.replace(contender, describe=lambda: f"block_shape={tuning['block_shape']}")
+
+
+def _linear_gelu_add(x: torch.Tensor, bias: torch.Tensor, c: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    return functional.gelu(functional.linear(x, w, bias)) + c
+
+
+def torch_gelu(case: Case, probe: ProductProbe, is_compiled: bool) -> Contender:
+    function = torch.compile(_linear_gelu_add, dynamic=False) if is_compiled else _linear_gelu_add
+    x, weights = probe.operands
+    return peer(probe, partial(function, x, probe.keywords["bias"], probe.keywords["c"]), weights)
+
+
+def copy(case: Case, probe: Probe) -> Contender:
+    """A copy that moves as many bytes as the quantisation does, so that times compare as bandwidths."""
+    moved_bytes = probe.weight_bytes + probe.out.data.nbytes + probe.out.scales.nbytes
+    source = torch.randint(256, (moved_bytes // 2,), dtype=torch.uint8, device="cuda")
+    out = torch.zeros_like(source)
+
+    def check() -> float:
+        if not torch.equal(out.copy_(source), source):
+            raise WrongResultError("the copy differs")
+        return 0.0
+
+    copies = range(timing.cold_copies(source.nbytes))
+    return Contender([partial(out.copy_, source.clone()) for _ in copies], check)
+
+
+def peers_of(case: Case) -> dict[str, Callable[..., Contender]]:
+    """Each takes the case and its probe."""
+    if case.op == "quantize":
+        return {"copy": copy}
+    if "gelu" in (case.epilogue or ""):
+        return {name: partial(torch_gelu, is_compiled=name == "compiled") for name in ("eager", "compiled")}
+    if case.b not in BLOCK_FORMATS:
+        return {"cuBLAS": cublas}
+    return {
+        "cuBLAS": cublas,
+        "Humming": partial(humming, use_pdl=False),
+        "Humming+PDL": partial(humming, use_pdl=True),
+    }

@@ -1,0 +1,147 @@
+"""The shapes that are measured."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from cutjit.codegen.config import KernelConfig
+from cutjit.codegen.family import Shape
+from cutjit.codegen.formats import BLOCK_FORMATS
+
+
+@dataclass(frozen=True)
+class Case:
+    """One problem, in a config's vocabulary. With groups, `m` holds the rows of each."""
+
+    op: str
+    a: str
+    b: str | None
+    out_dtype: str
+    m: int | tuple[int, ...]
+    n: int
+    k: int
+    batch: int = 1
+    scale_layout: str = "128x4"
+    quantize_a: bool = False
+    prepared: bool = False
+    epilogue: str | None = None
+    note: str = ""
+
+    @property
+    def group_rows(self) -> tuple[int, ...]:
+        return self.m if isinstance(self.m, tuple) else ()
+
+    @property
+    def shape(self) -> Shape:
+        rows = sum(self.m) if isinstance(self.m, tuple) else self.m
+        return Shape(rows, self.n, self.k, self.batch, len(self.group_rows) or 1)
+
+    @property
+    def config(self) -> KernelConfig:
+        """What is computed, and how the operands are stored."""
+        formats = {"a": self.a, "b": self.b, "out": self.out_dtype}
+        return KernelConfig(
+            op=self.op,
+            a=self.a,
+            b=self.b,
+            out_dtype=self.out_dtype,
+            epilogue=self.epilogue,
+            quantize_a=self.quantize_a or None,
+            b_layout="prepared" if self.prepared else None,
+            **{
+                f"{name}_scale_layout": self.scale_layout
+                for name in formats
+                if formats[name] in BLOCK_FORMATS
+            },
+        )
+
+    @property
+    def flops(self) -> int:
+        return 0 if self.op == "quantize" else 2 * self.shape.m * self.n * self.k * self.batch
+
+    @property
+    def label(self) -> str:
+        extents = (self.shape.m, self.k) if self.op == "quantize" else (self.shape.m, self.n, self.k)
+        groups = f"in {len(self.group_rows)} groups" if self.group_rows else ""
+        batch = f"batch {self.batch}" if self.batch > 1 else ""
+        return " ".join(filter(None, ("x".join(map(str, extents)), groups, batch, self.note)))
+
+    def workload(self) -> dict[str, Any]:
+        """The case as a manifest's `[[workload]]` entry."""
+        return self.config.to_dict() | asdict(self.shape)
+
+
+_NVFP4 = ("nvfp4", "nvfp4", "float16")
+_W4A16 = ("bfloat16", "nvfp4", "bfloat16")
+_MX_W4A16 = ("bfloat16", "mxfp4", "bfloat16")
+_BF16 = ("bfloat16", "bfloat16", "bfloat16")
+_FP8 = ("float8_e4m3fn", "float8_e4m3fn", "bfloat16")
+
+_DENSE_SHAPES = (
+    (4096, 4096, 4096),
+    (8192, 8192, 8192),
+    (2048, 7168, 2048),
+    (512, 4096, 7168),
+    (128, 7168, 16384),
+)
+
+# Kept out of the fitting of the cost model, to show whether selection holds on shapes that it has not seen.
+_LAYERS = (
+    ("Llama-3-8B qkv", _W4A16, 1, 6144, 4096),
+    ("Llama-3-8B gate+up", _W4A16, 8, 28672, 4096),
+    ("Llama-3-8B down", _W4A16, 48, 4096, 14336),
+    ("Llama-3-70B qkv", _NVFP4, 96, 10240, 8192),
+    ("Llama-3-70B down", _W4A16, 16, 8192, 28672),
+    ("Qwen2.5-7B qkv", _W4A16, 200, 4608, 3584),
+    ("Qwen2.5-7B gate+up", _W4A16, 2, 37888, 3584),
+    ("Qwen2.5-7B down", _NVFP4, 32, 3584, 18944),
+    ("Qwen3-32B qkv", _W4A16, 128, 10240, 5120),
+    ("Qwen3-32B o", _NVFP4, 512, 5120, 8192),
+    ("Qwen3-32B down", _W4A16, 4, 5120, 25600),
+    ("Gemma-2-9B o", _W4A16, 1024, 3584, 4096),
+    ("Gemma-2-9B down", _W4A16, 24, 3584, 14336),
+    ("Phi-3-mini qkv", _NVFP4, 16, 9216, 3072),
+    ("Phi-3-mini down", _W4A16, 384, 3072, 8192),
+    ("DeepSeek-V3 q_b", _NVFP4, 64, 24576, 1536),
+    ("DeepSeek-V3 kv_b", _W4A16, 2048, 32768, 512),
+    ("gpt-oss qkv", _MX_W4A16, 32, 5120, 2880),
+    ("gpt-oss o", _MX_W4A16, 8, 2880, 4096),
+    ("Mistral-Nemo gate+up", _W4A16, 72, 28672, 5120),
+)
+
+SUITES = {
+    "gemm": [Case("gemm", *_NVFP4, 128, n, k) for n, k in ((7168, 16384), (4096, 7168), (7168, 2048))],
+    "gemv": [
+        Case("gemv", *_NVFP4, m, 1, k, batch, scale_layout="row_major")
+        for m, k, batch in ((7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4))
+    ],
+    "grouped": [
+        Case("grouped_gemm", *_NVFP4, (80, 176, 128, 72, 64, 248, 96, 160), 4096, 7168),
+        Case("grouped_gemm", *_NVFP4, (40, 76, 168, 72, 164, 148, 196, 160), 7168, 2048),
+        Case("grouped_gemm", *_NVFP4, (192, 320), 3072, 4096),
+        Case("grouped_gemm", *_NVFP4, (128, 384), 4096, 1536),
+    ],
+    "quant": [
+        Case("gemm", *_MX_W4A16, *shape, quantize_a=True)
+        for shape in (
+            (4, 2880, 512),
+            (16, 2112, 7168),
+            (32, 4096, 512),
+            (32, 2880, 512),
+            (64, 7168, 2048),
+            (256, 3072, 1536),
+        )
+    ],
+    "w4a16": [Case("gemm", *_W4A16, m, 8192, 8192, prepared=True) for m in (1, 16, 64, 256, 4096)],
+    "dense": [
+        Case("gemm", *formats, *shape, epilogue=epilogue, note=note)
+        for note, formats, epilogue in (("bf16", _BF16, None), ("fp8", _FP8, "alpha * acc"))
+        for shape in _DENSE_SHAPES
+    ],
+    "gelu": [Case("gemm", *_BF16, 4096, 4096, 1024, epilogue="gelu(acc + bias) + c")],
+    "quantize": [
+        Case("quantize", "bfloat16", None, to, 8192, 1, 8192, note=to) for to in ("nvfp4", "mxfp4", "mxfp8")
+    ],
+    "layers": [Case("gemm", *formats, m, n, k, note=note) for note, formats, m, n, k in _LAYERS],
+    "sweep": [Case("gemm", *_W4A16, 2**power, 8192, 8192, prepared=True) for power in range(14)],
+}
+FP4_SUITES = ("gemm", "gemv", "grouped", "quant", "w4a16")

@@ -1,0 +1,37 @@
+// gemv: nvfp4 matrix x nvfp4 vector -> float16 on sm_80, streamed through registers.
+#include "gemv/gemv.cuh"
+
+namespace {
+
+using namespace cutjit;
+using namespace cutjit::warp;
+
+struct Epilogue {
+  static constexpr unsigned kOperands = 0;
+  static __device__ __forceinline__ float apply(cutjit::EpilogueInputs const& in) {
+    return in.acc;
+  }
+};
+
+struct Config {
+  using Matrix = Fp4Matrix<Nvfp4, DataLayout::kRowMajor, RowMajor>;
+  using Vector = Fp4Matrix<Nvfp4, DataLayout::kRowMajor, RowMajor>;
+  using Output = __half;
+  using Epilogue = ::Epilogue;
+
+  static constexpr int kTileM = 16, kTileK = 2048;
+  static constexpr int kTeamRows = 8;
+  static constexpr bool kOverlap = false;
+
+  template <bool Aligned>
+  using Dot = gemv::IntegerDot<Matrix, Vector, kTeamRows, Aligned>;
+};
+
+}  // namespace
+
+CUTJIT_EXPORT size_t cutjit_workspace_bytes(Problem const*, int) { return 0; }
+
+CUTJIT_EXPORT Error cutjit_launch(Problem const* problem, Arguments const* arguments, int, void*,
+                                  void* stream) {
+  return gemv::run<Config>(*problem, *arguments, stream);
+}

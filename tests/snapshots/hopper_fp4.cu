@@ -1,0 +1,48 @@
+// gemm: nvfp4 x nvfp4 -> float16 on sm_90a, decoding FP4 in registers into wgmma.
+#include "hopper_fp4/gemm.cuh"
+
+namespace {
+
+using namespace cutjit;
+using cute::SM90::GMMA::Major;
+
+struct Epilogue {
+  static constexpr unsigned kOperands = 0;
+  static __device__ __forceinline__ float apply(cutjit::EpilogueInputs const& in) {
+    return in.acc;
+  }
+};
+
+struct Config {
+  using Format = Nvfp4;
+  using Tokens = hopper::PackedTokens<RowMajor>;
+  using WeightLayout = RowMajor;
+  using WeightScaleLayout = RowMajor;
+  using Output = __half;
+  using Epilogue = ::Epilogue;
+  static constexpr Grouping kGrouping = Grouping::kNone;
+
+  // The product is computed transposed: the tile's M is the instruction's N.
+  using Element = __half;
+  using Mma = cute::SM90::GMMA::MMA_64x128x16_F32F16F16_RS<Major::K, Major::K>;
+  static constexpr int kTileM = 128, kTileN = 128;
+  static constexpr int kSplitK = 1;
+  static constexpr int kConsumerWarpgroups = 2;
+
+  static constexpr int kStages = 8, kExpandedStages = 2;
+  static constexpr int kSmemBudgetBytes = 229632;
+  static constexpr int kBlocksPerSm = 1;
+};
+
+using Gemm = hopper::Fp4Gemm<Config>;
+
+}  // namespace
+
+CUTJIT_EXPORT int const cutjit_dynamic_smem_bytes = Gemm::kSmemBytes;
+
+CUTJIT_EXPORT size_t cutjit_workspace_bytes(Problem const*, int count) { return Gemm::workspace_bytes(count); }
+
+CUTJIT_EXPORT Error cutjit_launch(Problem const* problems, Arguments const* arguments, int count,
+                                  void* workspace, void* stream) {
+  return Gemm::launch(problems, arguments, count, workspace, stream);
+}

@@ -1,0 +1,43 @@
+// gemm: nvfp4 x nvfp4 -> float16 on sm_80, decoding FP4 in registers into mma.sync.
+#include "portable/gemm.cuh"
+
+namespace {
+
+using namespace cutjit;
+using namespace cutjit::warp;
+
+struct Epilogue {
+  static constexpr unsigned kOperands = 0;
+  static __device__ __forceinline__ float apply(cutjit::EpilogueInputs const& in) {
+    return in.acc;
+  }
+};
+
+struct Config {
+  using Tokens = Decoded<Fp4Matrix<Nvfp4, DataLayout::kRowMajor, RowMajor>>;
+  using Weights = Fp4Matrix<Nvfp4, DataLayout::kRowMajor, RowMajor>;
+  using Output = __half;
+  using Epilogue = ::Epilogue;
+  static constexpr Grouping kGrouping = Grouping::kNone;
+
+  // 1 x 4 warps: teams along K, and each team's warps along N.
+  static constexpr int kTileM = 64, kTileN = 128, kTileK = 128;
+  static constexpr int kWarpRows = 32;
+
+  static constexpr int kSmemBytes = 38912;
+  static constexpr int kBlocksPerSm = 2;
+  static constexpr bool kOverlap = false;
+};
+
+}  // namespace
+
+CUTJIT_EXPORT int const cutjit_dynamic_smem_bytes = Config::kSmemBytes;
+
+CUTJIT_EXPORT size_t cutjit_workspace_bytes(Problem const*, int count) {
+  return GroupList<Config::kGrouping>::workspace_bytes(count);
+}
+
+CUTJIT_EXPORT Error cutjit_launch(Problem const* problems, Arguments const* arguments, int count,
+                                  void* workspace, void* stream) {
+  return portable::run<Config>(problems, arguments, count, workspace, stream);
+}

@@ -1,0 +1,52 @@
+// gemm: bfloat16 x bfloat16 -> bfloat16 on sm_100a, through CUTLASS's collective builders.
+#include "builder/prelude.cuh"
+#include <cutlass/gemm/collective/sm100_mma_warpspecialized.hpp>
+#include <cutlass/gemm/collective/builders/sm100_umma_builder.inl>
+#include <cutlass/gemm/kernel/sm100_gemm_tma_warpspecialized.hpp>
+#include "builder/gemm.cuh"
+
+namespace builder = cutjit::builder;
+namespace epilogue = cutlass::epilogue;
+namespace gemm = cutlass::gemm;
+namespace layout = cutlass::layout;
+using builder::Sources;
+using cute::Int, cute::Shape;
+
+using TileShape = Shape<Int<128>, Int<128>, Int<64>>;
+using ClusterShape = Shape<Int<1>, Int<1>, Int<1>>;
+using ElementD = cutlass::bfloat16_t;
+
+struct Epilogue {
+  static constexpr unsigned kOperands = 0;
+  static __device__ __forceinline__ float apply(cutjit::EpilogueInputs const& in) {
+    return in.acc;
+  }
+};
+
+using Fusion = epilogue::fusion::Sm90EVT<
+    builder::Evaluate<Epilogue, ElementD>,
+    epilogue::fusion::Sm90AccFetch>;
+
+using CollectiveEpilogue = epilogue::collective::CollectiveBuilder<
+    cutlass::arch::Sm100, cutlass::arch::OpClassTensorOp, TileShape, ClusterShape,
+    epilogue::collective::EpilogueTileAuto, float, float,
+    void, layout::RowMajor, 8, ElementD, layout::RowMajor, 8,
+    epilogue::TmaWarpSpecialized1Sm, Fusion>::CollectiveOp;
+
+using CollectiveMainloop = gemm::collective::CollectiveBuilder<
+    cutlass::arch::Sm100, cutlass::arch::OpClassTensorOp,
+    cutlass::bfloat16_t, layout::RowMajor, 8,
+    cutlass::bfloat16_t, layout::ColumnMajor, 8,
+    float, TileShape, ClusterShape, gemm::collective::StageCount<6>,
+    gemm::KernelTmaWarpSpecialized1SmSm100>::CollectiveOp;
+
+struct Kernel : gemm::kernel::GemmUniversal<
+    Shape<int, int, int, int>, CollectiveMainloop, CollectiveEpilogue, gemm::PersistentScheduler> {};
+static_assert(Kernel::SharedStorageSize <= 215040, "cutjit underestimated the shared memory");
+
+__global__ void __launch_bounds__(Kernel::MaxThreadsPerBlock, 1)
+sm100_dense(__grid_constant__ builder::Params<Kernel> const params) { builder::run(params); }
+
+using Operation = builder::Gemm<Kernel, sm100_dense, Epilogue>;
+constexpr builder::TileOrder kOrder{builder::Raster::Heuristic, /*swizzle=*/0, /*split_k=*/1};
+#include "builder/exports.cuh"
