@@ -1,0 +1,57 @@
+"""The `cutjit` command. Exit status: 0 done, 1 failed or missing, 2 bad input."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from cutjit import __version__
+from cutjit.cli import cache, configs, doctor, inspect, prewarm, tune
+from cutjit.cli.output import say, warn
+from cutjit.errors import ConfigError, CutjitError, OperandError
+
+_FAILED = 1
+_BAD_INPUT = 2
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        say(f"cutjit {__version__}")
+        raise typer.Exit
+
+
+def _global_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Log each look-up and build.")] = False,
+) -> None:
+    """Generate, inspect, build and ship GPU kernels."""
+    if verbose:
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("cutjit").setLevel(logging.DEBUG)
+
+
+def _application() -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_global_options)
+    for module in (inspect, configs, prewarm, tune, cache, doctor):
+        module.register(app)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs a command and exits with its status. Only a fault of cutjit's own gives a traceback."""
+    try:
+        _application()(args=arguments, prog_name="cutjit")
+    except (CutjitError, OSError) as error:
+        warn(f"Error: {error}")
+        sys.exit(_BAD_INPUT if isinstance(error, ConfigError | OperandError) else _FAILED)
