@@ -10,11 +10,21 @@ from typing import Any
 
 from cutjit.codegen.config import FIELDS, HOW_FIELDS, KernelConfig, unchecked_replace
 from cutjit.codegen.family import Family, Legal, all_families
+from cutjit.codegen.gpus import ARCHS
+from cutjit.codegen.lowering import Lowering, View, lift, lowerings
 from cutjit.codegen.spelling import shown
 from cutjit.errors import ConfigError
 
 _NAMING_FIELDS = ("op", "a", "b", "arch", "nvcc_flags")
 _NEAREST_SHOWN = 4
+# What a family without a rule for the field does anyway.
+_IMPLIED = {
+    "quantize_a": False,
+    "scale_rounding": "even",
+    "a_layout": "row_major",
+    "b_layout": "row_major",
+    "out_layout": "row_major",
+}
 
 SWEPT_FIELDS = ("schedule", "tile", "cluster", "split_k", "tile_scheduler")
 """What `completions` varies unless told otherwise. The other fields multiply the list by hundreds."""
@@ -25,7 +35,16 @@ class Resolved:
     """A complete, legal config and the family that builds it."""
 
     config: KernelConfig
+    """As the family sees it, and so what is rendered and keyed."""
     family: Family
+    view: View | None = None
+    quantizer: Resolved | None = None
+    """The kernel that runs first if A is quantised separately."""
+
+    @functools.cached_property
+    def requested(self) -> KernelConfig:
+        """The config as the user sees it, which resolves to this again."""
+        return lift(self.config, self.view, self.quantizer.config if self.quantizer else None)
 
 
 @dataclass(order=True)
@@ -57,7 +76,7 @@ class _Walk:
         given = getattr(config, name)
         legal = self._legal(name, config)
         if legal is None:
-            if given is None or (name, given) == ("quantize_a", False):
+            if given is None or given == _IMPLIED.get(name):
                 yield from self.completions(unchecked_replace(config, **{name: None}), depth + 1)
             else:
                 self._note(depth, config, Legal((), "the field does not apply, so leave it out"))
@@ -106,25 +125,42 @@ def _refusal(dead_ends: Sequence[_DeadEnd]) -> ConfigError:
     return ConfigError(message)
 
 
-def serving_families(config: KernelConfig) -> list[Family]:
-    """The families for a config's operation, formats and target. Raises `ConfigError` if there is none."""
+def _families_serving(config: KernelConfig) -> list[Family]:
+    return [family for family in all_families() if config.arch in family.archs and family.serves(config)]
+
+
+def _routes(config: KernelConfig, unnamed_views: bool) -> list[tuple[Family, Lowering]]:
+    ways = lowerings(config, unnamed_views=unnamed_views)
+    found = [(family, way) for way in ways for family in _families_serving(way.config)]
+    if not found and config.op == "gemv" and not unnamed_views:
+        return _routes(config, unnamed_views=True)
+    return sorted(found, key=lambda route: -route[0].priority)
+
+
+def routes(config: KernelConfig, *, unnamed_views: bool = False) -> list[tuple[Family, Lowering]]:
+    """The families for a config's operation, formats and target, each with the config as it would see it.
+
+    Raises `ConfigError` if there is none.
+    """
     required = ("op", "a", "arch") if config.op == "quantize" else ("op", "a", "b", "arch")
     if missing := [name for name in required if getattr(config, name) is None]:
         raise ConfigError(f"The config needs {' and '.join(missing)}.")
     if config.op == "quantize" and config.b is not None:
         raise ConfigError("op=quantize has no b; name the block-scaled format in out_dtype.")
-    serving = [f for f in all_families() if config.arch in f.archs and f.serves(config)]
-    if serving:
-        return serving
-    elsewhere = {
-        arch: None
-        for family in all_families()
-        for arch in family.archs
-        if family.serves(unchecked_replace(config, arch=arch))
-    }
+    if found := _routes(config, unnamed_views):
+        return found
+    elsewhere = [arch for arch in ARCHS if _routes(unchecked_replace(config, arch=arch), unnamed_views)]
     operands = f"a={config.a}" + (f", b={config.b}" if config.b else "")
     remedy = f"It is available on {', '.join(elsewhere)}." if elsewhere else "No target has it."
     raise ConfigError(f"No kernel computes op={config.op} with {operands} on {config.arch}. {remedy}")
+
+
+def _resolved(complete: KernelConfig, family: Family, way: Lowering) -> Resolved:
+    if way.quantizer is None:
+        return Resolved(complete, family, way.view)
+    scale_layout = lift(complete, way.view, None).a_scale_layout
+    quantizer = resolve(unchecked_replace(way.quantizer, out_scale_layout=scale_layout))
+    return Resolved(complete, family, way.view, quantizer)
 
 
 def completions(config: KernelConfig, swept: Sequence[str] = SWEPT_FIELDS) -> Iterator[Resolved]:
@@ -136,11 +172,11 @@ def completions(config: KernelConfig, swept: Sequence[str] = SWEPT_FIELDS) -> It
         raise ConfigError(f"{unknown[0]!r} cannot be swept; choose among {', '.join(HOW_FIELDS)}.")
     dead_ends = []
     found = False
-    for family in serving_families(config):
+    for family, way in routes(config):
         walk = _Walk(family, swept)
-        for complete in walk.completions(config):
+        for complete in walk.completions(way.config):
             found = True
-            yield Resolved(complete, family)
+            yield _resolved(complete, family, way)
         dead_ends.append(walk.dead_end)
     if not found:
         raise _refusal(dead_ends)
@@ -150,3 +186,9 @@ def completions(config: KernelConfig, swept: Sequence[str] = SWEPT_FIELDS) -> It
 def resolve(config: KernelConfig) -> Resolved:
     """Fills a config's open fields with the first defaults that go with the given ones."""
     return next(completions(config, swept=()))
+
+
+def resolve_in(family: Family, way: Lowering, config: KernelConfig) -> Resolved | None:
+    """`resolve` on one of `routes`, for a variant of its config; `None` if the family refuses that."""
+    complete = next(_Walk(family, swept=()).completions(config), None)
+    return complete and _resolved(complete, family, way)

@@ -1,0 +1,147 @@
+"""Requests that a family serves under another description.
+
+A family knows `quantize_a` only as false or `fused`, and only its own `op`. A separate quantisation is a
+second kernel in front of a block-scaled product, and a product with one row or column is both a gemm and a
+gemv. Lowering turns a user's config into the family's; lifting turns the completed config back.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from cutjit.codegen.config import HOW_FIELDS, KernelConfig, unchecked_replace
+from cutjit.codegen.epilogue import operands_of, read_epilogue
+from cutjit.codegen.family import Shape, float_outputs
+from cutjit.codegen.formats import BLOCK_FORMATS
+from cutjit.errors import ConfigError
+
+_MIRRORED_FIELDS = (("a", "b"), ("a_layout", "b_layout"), ("a_scale_layout", "b_scale_layout"))
+_MIRRORED_WORDS = {
+    "row_scale": "col_scale",
+    "col_scale": "row_scale",
+    "along_m": "along_n",
+    "along_n": "along_m",
+}
+
+
+def _transposed(config: KernelConfig) -> KernelConfig:
+    """The config that computes D^T = B A^T."""
+    changes: dict[str, Any] = {"raster": _MIRRORED_WORDS.get(config.raster or "", config.raster)}
+    for one, other in _MIRRORED_FIELDS:
+        changes |= {one: getattr(config, other), other: getattr(config, one)}
+    for name in ("tile", "cluster"):
+        if extents := getattr(config, name):
+            changes[name] = (extents[1], extents[0], extents[2])
+    if config.epilogue:
+        mirrored = re.sub(r"\w+", lambda word: _MIRRORED_WORDS.get(word[0], word[0]), config.epilogue)
+        changes["epilogue"] = read_epilogue("epilogue", mirrored)
+    return unchecked_replace(config, **changes)
+
+
+@dataclass(frozen=True)
+class View:
+    """One operation seen as another. The user's config names it by `prefix` and the family's schedule."""
+
+    prefix: str
+    op: str
+    family_op: str
+    is_transposed: bool
+    unit_extent: str
+    """The user's dimension that must be 1."""
+
+    def suits(self, config: KernelConfig) -> bool:
+        if self.is_transposed:
+            return not config.quantize_a
+        # Untransposed, a gemm's bias has one element and a gemv's has M.
+        return "bias" not in operands_of(config.epilogue or "acc")
+
+    def lower(self, config: KernelConfig) -> KernelConfig:
+        schedule = (config.schedule or "").removeprefix(self.prefix)
+        config = unchecked_replace(config, op=self.family_op, schedule=schedule or None)
+        return _transposed(config) if self.is_transposed else config
+
+    def lift(self, config: KernelConfig) -> KernelConfig:
+        config = unchecked_replace(config, op=self.op, schedule=self.prefix + (config.schedule or ""))
+        return _transposed(config) if self.is_transposed else config
+
+    def lower_shape(self, shape: Shape) -> Shape:
+        return dataclasses.replace(shape, m=shape.n, n=shape.m) if self.is_transposed else shape
+
+
+VIEWS = (
+    View("m1_", op="gemm", family_op="gemv", is_transposed=True, unit_extent="m"),
+    View("n1_", op="gemm", family_op="gemv", is_transposed=False, unit_extent="n"),
+    View("gemm_", op="gemv", family_op="gemm", is_transposed=True, unit_extent="n"),
+)
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """A partial config as families see it, and the partial config of the kernel that quantises its A."""
+
+    config: KernelConfig
+    view: View | None = None
+    quantizer: KernelConfig | None = None
+
+
+def _ways_to_quantize(config: KernelConfig) -> Iterator[Lowering]:
+    if config.op == "quantize" or not config.quantize_a:
+        yield Lowering(config)
+        return
+    if config.b not in BLOCK_FORMATS or config.a in BLOCK_FORMATS:
+        raise ConfigError(
+            f"quantize_a is refused with a={config.a}, b={config.b}: it quantises a plain A to the "
+            "block-scaled format of B. Leave it out."
+        )
+    if config.quantize_a != "separate":
+        yield Lowering(unchecked_replace(config, quantize_a="fused"))
+    if config.quantize_a != "fused":
+        quantizer = KernelConfig(
+            op="quantize",
+            a=config.a,
+            out_dtype=config.b,
+            scale_rounding=config.scale_rounding,
+            a_layout=config.a_layout,
+            arch=config.arch,
+        )
+        product = unchecked_replace(config, a=config.b, a_layout=None, quantize_a=None, scale_rounding=None)
+        yield Lowering(product, quantizer=quantizer)
+
+
+def lowerings(config: KernelConfig, *, unnamed_views: bool) -> Iterator[Lowering]:
+    """The descriptions under which families may serve a config, the plain one first.
+
+    A view that the schedule does not name is included only with `unnamed_views`, and only if the config
+    leaves open how to compute.
+    """
+    if config.op != "quantize" and config.out_dtype is None:
+        # The default follows the user's A, which is not always the family's.
+        config = unchecked_replace(config, out_dtype=float_outputs(config).values[0])
+    views = [view for view in VIEWS if view.op == config.op]
+    named = [view for view in views if (config.schedule or "").startswith(view.prefix)]
+    is_open = unnamed_views and all(getattr(config, name) is None for name in HOW_FIELDS)
+    for way in _ways_to_quantize(config):
+        usable = [view for view in named or (views if is_open else ()) if view.suits(way.config)]
+        if not (named and usable):
+            yield way
+        for view in usable:
+            yield Lowering(view.lower(way.config), view, way.quantizer)
+
+
+def lift(config: KernelConfig, view: View | None, quantizer: KernelConfig | None) -> KernelConfig:
+    """The user's complete config, given the complete ones that it was lowered to."""
+    if view:
+        config = view.lift(config)
+    if quantizer:
+        config = unchecked_replace(
+            config,
+            a=quantizer.a,
+            a_layout=quantizer.a_layout,
+            quantize_a="separate",
+            scale_rounding=quantizer.scale_rounding,
+        )
+    return config

@@ -1,0 +1,72 @@
+"""The few kernels that selection weighs for a partial config, and what each makes of a shape."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+
+from cutjit.codegen.config import KernelConfig, unchecked_replace
+from cutjit.codegen.family import Alignment, Family, Shape
+from cutjit.codegen.gpus import Gpu
+from cutjit.codegen.legality import Resolved, resolve, resolve_in, routes
+from cutjit.codegen.lowering import Lowering
+
+# Scales come first because they are the cheaper to convert.
+LAYOUT_FIELDS = ("a_scale_layout", "b_scale_layout", "a_layout", "b_layout")
+
+
+def _with_layouts_opened(config: KernelConfig) -> Iterator[KernelConfig]:
+    """The config as it is, then with more and more of its layouts left to the family."""
+    given = [name for name in LAYOUT_FIELDS if getattr(config, name)] if config.op != "quantize" else []
+    for count in range(len(given) + 1):
+        for opened in itertools.combinations(given, count):
+            yield unchecked_replace(config, **dict.fromkeys(opened))
+
+
+def _shortlist_of(family: Family, way: Lowering) -> list[Resolved]:
+    for config in _with_layouts_opened(way.config):
+        if default := resolve_in(family, way, config):
+            given = config.to_dict()
+            variants = (config.replace(**{**settings, **given}) for settings in family.shortlist(config))
+            legal = (resolve_in(family, way, variant) for variant in dict.fromkeys(variants))
+            return [resolved for resolved in legal if resolved] or [default]
+    return []
+
+
+@functools.lru_cache(maxsize=512)
+def shortlist(config: KernelConfig) -> tuple[Resolved, ...]:
+    """Every serving family's shortlist, with the config's fields fixed.
+
+    A family that cannot read the config's layouts enters with layouts of its own, to which the operands
+    would be converted. Raises `ConfigError` if no family accepts the other fields.
+    """
+    found = [_shortlist_of(family, way) for family, way in routes(config, unnamed_views=True)]
+    return tuple(dict.fromkeys(itertools.chain(*found))) or (resolve(config),)
+
+
+def _family_shape(resolved: Resolved, shape: Shape) -> Shape:
+    return resolved.view.lower_shape(shape) if resolved.view else shape
+
+
+def refusal(resolved: Resolved, shape: Shape) -> str | None:
+    """Why a kernel cannot compute a shape, which is in the user's axes."""
+    view, quantizer = resolved.view, resolved.quantizer
+    if view and (extent := getattr(shape, view.unit_extent)) != 1:
+        return f"{view.unit_extent.upper()}={extent}, but schedule={resolved.requested.schedule} needs 1"
+    if quantizer and (why := refusal(quantizer, shape)):
+        return why
+    return resolved.family.refusal(resolved.config, _family_shape(resolved, shape))
+
+
+def estimate_us(resolved: Resolved, shape: Shape, gpu: Gpu) -> float:
+    """The expected time of a kernel, with that of its separate quantisation."""
+    before = estimate_us(resolved.quantizer, shape, gpu) if resolved.quantizer else 0.0
+    return before + resolved.family.estimate_us(resolved.config, _family_shape(resolved, shape), gpu)
+
+
+def alignment(resolved: Resolved) -> Alignment:
+    """What a kernel needs of its operands, by the user's names for them."""
+    needs = resolved.family.alignment(resolved.config)
+    if resolved.view and resolved.view.is_transposed:
+        return dataclasses.replace(needs, a_bytes=needs.b_bytes, b_bytes=needs.a_bytes)
+    return needs

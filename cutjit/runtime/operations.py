@@ -1,0 +1,167 @@
+"""The public matrix operations."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, TypedDict, Unpack, overload
+
+import torch
+
+from cutjit.codegen.config import KernelConfig, as_config
+from cutjit.errors import OperandError
+from cutjit.runtime import plans
+from cutjit.runtime.block_scaled import BlockScaled
+from cutjit.runtime.kernel import ConfigLike, Kernel
+from cutjit.runtime.operands import FACTORS, Values
+from cutjit.runtime.requests import Request
+
+Matrix = torch.Tensor | BlockScaled
+Factor = float | torch.Tensor
+
+
+class Operands(TypedDict, total=False):
+    """What an epilogue may read, and the global scale for `quantize_a`. `None` is the same as left out."""
+
+    alpha: Factor | None
+    beta: Factor | None
+    bias: torch.Tensor | None
+    c: torch.Tensor | None
+    col_scale: torch.Tensor | None
+    row_scale: torch.Tensor | None
+    a_global_scale: Factor | None
+
+
+def _groups(a: Any, b: Any, out: Any, operands: Mapping[str, Any]) -> list[Values]:
+    """Each group's operands, from a list for each operand. One factor may serve all groups."""
+    groups: list[dict[str, Any]] = [{} for _ in a]
+    for name, given in {"a": a, "b": b, "out": out, **operands}.items():
+        if given is None and name != "b":
+            continue
+        is_list = isinstance(given, list | tuple)
+        if not (len(given) == len(a) if is_list else name in FACTORS):
+            found = f"{len(given)} items" if is_list else f"a {type(given).__name__}"
+            raise OperandError(f"a is a list of {len(a)} groups, so {name} must be too, but it is {found}.")
+        for index, values in enumerate(groups):
+            values[name] = given[index] if is_list else given
+            if values[name] is None:
+                raise OperandError(f"{name}[{index}] is None, but all groups must give the same operands.")
+    return list(groups)
+
+
+def _dispatch(name: Hashable, origin: Request | Kernel, a: Any, b: Any, out: Any, operands: Any) -> Any:
+    if isinstance(a, (list, tuple)):
+        groups = _groups(a, b, out, operands)
+        return plans.run_list(name, origin, groups) if groups else []
+    return plans.run(name, origin, a, b, out, operands)
+
+
+def _operate(request: Request, a: Any, b: Any, out: Any, operands: Any) -> Any:
+    name, config = request, request.config
+    if config is not None and not isinstance(config, KernelConfig):
+        name = request._replace(config=repr(config) if type(config) is dict else as_config(config))
+    return _dispatch(name, request, a, b, out, operands)
+
+
+def call_kernel(kernel: Kernel, a: Any, b: Any, out: Any, operands: Mapping[str, Any]) -> Any:
+    """`Kernel.__call__`."""
+    if kernel.config.op == "quantize":
+        from cutjit.runtime import quantize_kernel
+
+        if b is not None:
+            raise OperandError("A quantize kernel takes one tensor; pass global_scale= and out= by name.")
+        return quantize_kernel.call(kernel, a, out=out, **operands)
+    return _dispatch(kernel.config_json, kernel, a, b, out, operands)
+
+
+def gemm(
+    a: Matrix,
+    b: Matrix,
+    *,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | str | None = None,
+    epilogue: str | None = None,
+    quantize_a: bool | str | None = None,
+    config: ConfigLike = None,
+    **operands: Unpack[Operands],
+) -> torch.Tensor:
+    """`epilogue(a @ b.T)` for `a` [M, K] or [L, M, K] and `b` [N, K] or [L, N, K], on the current stream.
+
+    `bias=` with no epilogue means `acc + bias`. With `quantize_a`, a plain `a` is first quantised to the
+    format of `b`. A partial `config` fixes its fields and leaves the rest to selection.
+
+    Raises `OperandError` or `ConfigError`, with nothing launched, for a call that cannot be made.
+    """
+    result: torch.Tensor = _operate(
+        Request("gemm", out_dtype, epilogue, quantize_a, config), a, b, out, operands
+    )
+    return result
+
+
+def gemv(
+    a: Matrix,
+    b: Matrix,
+    *,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | str | None = None,
+    epilogue: str | None = None,
+    quantize_a: bool | str | None = None,
+    config: ConfigLike = None,
+    **operands: Unpack[Operands],
+) -> torch.Tensor:
+    """The matrix `a`, [M, K] or [L, M, K], times the vector `b`, [K] or [L, K]. Gives [M] or [L, M].
+
+    It is `gemm` with N = 1, except that `bias` is [M].
+    """
+    result: torch.Tensor = _operate(
+        Request("gemv", out_dtype, epilogue, quantize_a, config), a, b, out, operands
+    )
+    return result
+
+
+@overload
+def grouped_gemm(
+    a: Matrix,
+    b: Matrix,
+    *,
+    offsets: torch.Tensor,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | str | None = None,
+    epilogue: str | None = None,
+    quantize_a: bool | str | None = None,
+    config: ConfigLike = None,
+    **operands: Unpack[Operands],
+) -> torch.Tensor: ...
+
+
+@overload
+def grouped_gemm(
+    a: Sequence[Matrix],
+    b: Sequence[Matrix],
+    *,
+    out: Sequence[torch.Tensor] | None = None,
+    out_dtype: torch.dtype | str | None = None,
+    epilogue: str | None = None,
+    quantize_a: bool | str | None = None,
+    config: ConfigLike = None,
+    **operands: Factor | Sequence[Factor] | None,
+) -> list[torch.Tensor]: ...
+
+
+def grouped_gemm(
+    a: Any,
+    b: Any,
+    *,
+    out: Any = None,
+    out_dtype: torch.dtype | str | None = None,
+    epilogue: str | None = None,
+    quantize_a: bool | str | None = None,
+    config: ConfigLike = None,
+    **operands: Any,
+) -> Any:
+    """Many products in one launch; otherwise like `gemm`.
+
+    With lists, each group has its own M, N, K and L, and `out` and the operands are lists too. With
+    `offsets`, the int32 cumulative row counts of G groups on the GPU, `a` is [rows, K] and `b` is [G, N, K];
+    `alpha`, `beta`, `bias` and `col_scale` may be per group, and rows past the last end are not written.
+    """
+    return _operate(Request("grouped_gemm", out_dtype, epilogue, quantize_a, config), a, b, out, operands)

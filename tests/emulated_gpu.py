@@ -1,0 +1,161 @@
+"""Stands in for a GPU, so that the runtime's host logic is tested on CPU tensors.
+
+Its one "kernel" knows only the resolved config and the packed bytes of abi.h. It follows their addresses and
+strides as a real kernel would, holds them to the family's alignment, and computes in float64.
+"""
+
+import ctypes
+import dataclasses
+import math
+
+import reference
+import torch
+
+import cutjit
+from cutjit.codegen.epilogue import operands_of
+from cutjit.codegen.family import Shape
+from cutjit.runtime import abi, devices, libraries, operands, plans
+
+
+def _view(address, dtype, shape, strides_bytes, alignment_bytes=1):
+    if 0 in shape:
+        return torch.empty(shape, dtype=dtype)
+    assert address, "the kernel needs a tensor that it was not given"
+    assert all(each % alignment_bytes == 0 for each in (address, *strides_bytes[:-1])), "misaligned"
+    span = dtype.itemsize + sum((n - 1) * stride for n, stride in zip(shape, strides_bytes, strict=True))
+    memory = torch.frombuffer((ctypes.c_char * span).from_address(address), dtype=dtype)
+    return memory.as_strided(shape, [stride // dtype.itemsize for stride in strides_bytes])
+
+
+def _factor(pointer, value, shape, strides_bytes):
+    return _view(pointer, torch.float32, shape, strides_bytes) if pointer else value
+
+
+def _operand(config, name, problem, arguments, batch, needs):
+    format, strides = getattr(config, name), getattr(problem, name)
+    rows, k = problem.m if name == "a" else problem.n, problem.k
+    data, scales, *factor = arguments[:4] if name == "a" else arguments[4:8]
+    layout, alignment = getattr(config, f"{name}_layout") or "row_major", getattr(needs, f"{name}_bytes")
+    if format not in reference.BLOCKS:
+        dtype, is_rows = getattr(torch, format), layout == "row_major"
+        shape = (batch, rows, k) if is_rows else (batch, k, rows)
+        stored = _view(data, dtype, shape, (*strides.data[::-1], dtype.itemsize), alignment)
+        return stored if is_rows else stored.mT
+    scale_layout, columns = getattr(config, f"{name}_scale_layout"), k // reference.BLOCKS[format]
+    row_bytes = k if format == "mxfp8" else k // 2
+    row = row_bytes if layout == "aiter" else strides.data.row
+    data = _view(data, torch.uint8, (batch, rows, row_bytes), (strides.data.batch, row, 1), alignment)
+    if scale_layout == "row_major":
+        scales = _view(scales, torch.uint8, (batch, rows, columns), (*strides.scales[::-1], 1))
+    else:
+        size = math.prod(reference.padded_extents(scale_layout, rows, columns))
+        scales = _view(
+            scales, torch.uint8, (batch, size), (strides.scales.batch, 1), needs.swizzled_scale_bytes
+        )
+        if needs.needs_zero_scale_padding:
+            padding = reference.scale_offsets(scale_layout, rows, -(-columns // 4) * 4, "cpu")[:, columns:]
+            assert not scales[:, padding].any(), "the scales' padding is not zero"
+    factor = _factor(*factor, (batch, rows), strides.global_scale[::-1])
+    return cutjit.BlockScaled(
+        data, scales, format, scale_layout=scale_layout, data_layout=layout, global_scale=factor
+    )
+
+
+def _compute(resolved, problem, arguments):
+    config, needs = resolved.config, resolved.family.alignment(resolved.config)
+    m, n, k, batch = problem[:4]
+    has_offsets, dtype = config.grouping == "offsets", getattr(torch, config.out_dtype)
+    assert not resolved.family.refusal(
+        config, Shape(m, n, k, groups=batch) if has_offsets else Shape(*problem[:4])
+    )
+    assert config.op != "gemv" or n == 1
+    a = _operand(config, "a", problem, arguments, batch, needs)
+    b = _operand(config, "b", problem, arguments, batch, needs)
+    if config.quantize_a:
+        factor = _factor(*arguments[2:4], (batch, m), problem.a.global_scale[::-1])
+        a = reference.quantized(
+            a.nan_to_num(), config.b, global_scale=factor, scale_rounding=config.scale_rounding
+        )
+    named = {}
+    for name in operands_of(config.epilogue):
+        if name == "c":
+            named[name] = _view(
+                arguments.c, dtype, (batch, m, n), (*problem.c[::-1], dtype.itemsize), needs.out_bytes
+            )
+            continue
+        stride = getattr(problem, f"{name}_batch_stride")
+        if name in ("alpha", "beta"):
+            pointer, value = getattr(arguments, f"{name}_pointer"), getattr(arguments, f"{name}_value")
+            named[name] = _factor(pointer, value, (batch,), (stride,))
+        else:
+            kind = dtype if name == "bias" else torch.float32
+            length = m if name == "row_scale" or (name == "bias" and config.op == "gemv") else n
+            strides = (stride, kind.itemsize)
+            named[name] = _view(getattr(arguments, name), kind, (batch, length), strides, needs.vector_bytes)
+    if config.op == "gemv":
+        named |= {"c": named["c"][..., 0]} if "c" in named else {}
+        values = reference.gemv(a, b, config.epilogue, **named).values[..., None]
+    else:
+        values = reference.gemm(a, b, config.epilogue, **named).values
+    d = _view(arguments.d, dtype, (batch, m, n), (*problem.d[::-1], dtype.itemsize), needs.out_bytes)
+    ends = _view(arguments.offsets, torch.int32, (batch,), (4,)).tolist() if has_offsets else None
+    for group in range(batch):
+        rows = slice([0, *ends][group], ends[group]) if has_offsets else slice(None)
+        d[group, rows] = values[group, rows]
+
+
+def _problem(fields):
+    pairs = [abi.Strides(*fields[i : i + 2]) for i in range(4, 20, 2)]
+    a, b = abi.OperandStrides(*pairs[:3]), abi.OperandStrides(*pairs[3:6])
+    return abi.Problem(*fields[:4], a, b, *pairs[6:], *fields[20:])
+
+
+@dataclasses.dataclass
+class EmulatedGpu:
+    properties: tuple = ("NVIDIA H100 80GB HBM3", 90, 132)
+    launches: list = dataclasses.field(default_factory=list)
+    """The family's config and the problems of each launch."""
+    workspace_bytes: int = 0
+    workspaces: set = dataclasses.field(default_factory=set)
+    error: bytes | None = None
+
+    def entry_points(self, resolved):
+        def launch(problems, arguments, count, workspace, stream):
+            assert (workspace in self.workspaces) == bool(self.workspace_bytes)
+            problems = [_problem(fields) for fields in abi.PROBLEM.iter_unpack(problems)]
+            assert len(problems) == count and any(
+                problem.m * problem.n * problem.batch for problem in problems
+            )
+            self.launches.append((resolved.config, problems))
+            with torch.no_grad():
+                for problem, fields in zip(problems, abi.ARGUMENTS.iter_unpack(arguments), strict=True):
+                    if problem.m * problem.n * problem.batch:
+                        _compute(resolved, problem, abi.Arguments(*fields))
+            return self.error
+
+        return abi.EntryPoints(lambda problems, count: self.workspace_bytes, launch)
+
+    def _allocate(self, size, stream):
+        self.workspaces.add(address := 256 * (len(self.launches) + 1))
+        return address
+
+    def become(self, name, capability, sm_count):
+        self.properties = (name, capability, sm_count)
+        plans.forget()
+
+    def install(self, monkeypatch):
+        """Makes cutjit take the CPU for cuda:0."""
+        monkeypatch.setattr(reference, "DEVICE", "cpu")
+        monkeypatch.setattr(devices, "_properties", lambda index: self.properties)
+        monkeypatch.setattr(devices, "gpu_of", lambda index: devices.describe(*self.properties))
+        monkeypatch.setattr(operands, "device_of", lambda tensors: torch.device("cpu", 0))
+        monkeypatch.setattr(libraries, "entry_points", self.entry_points)
+        monkeypatch.setattr(plans, "_plans", type(plans._plans)())
+        for name, function in {
+            "_cuda_getDevice": lambda: 0,
+            "_cuda_getCurrentRawStream": lambda index: 0,
+            "_cuda_cudaCachingAllocator_raw_alloc": self._allocate,
+            "_cuda_cudaCachingAllocator_raw_delete": self.workspaces.remove,
+        }.items():
+            monkeypatch.setattr(torch._C, name, function, raising=False)
+        return self
