@@ -24,7 +24,8 @@ def _quantize_a(config: KernelConfig) -> Legal | None:
 def _tile(config: KernelConfig) -> Legal:
     return Legal(
         sorted(legal_tiles(config), key=lambda tile: tile != _DEFAULT_TILE),
-        f"the extents are powers of two; a block has a warp for every {WARP_ROWS[config.schedule or '']} of N "
+        "the extents are powers of two; a block has a warp for every "
+        f"{WARP_ROWS[config.schedule or '']} of N "
         f"and {SLICE_ELEMENTS} of K, at most 16 warps, at least N threads and two rows of M for each warp "
         "along N; and it must fit in registers and shared memory",
     )

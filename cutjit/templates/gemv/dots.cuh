@@ -63,21 +63,26 @@ class MmaDot {
   float sums_[Rows / 2][4] = {};
 };
 
-// Twice the values of the four codes in the low half of `codes`, as bytes, with zero for negative ones: a
-// selector with its top bit set makes `prmt` spread the chosen byte's sign, and no entry has one.
-__device__ __forceinline__ uint32_t doubled_if_positive(uint32_t codes) {
-  uint32_t bytes;
-  asm("prmt.b32 %0, 0x03020100, 0x0C080604, %1;" : "=r"(bytes) : "r"(codes));
-  return bytes;
-}
+// Twice the magnitudes of codes 0 to 3, and of codes 4 to 7.
+inline constexpr uint32_t kLowTable = 0x03020100, kHighTable = 0x0C080604;
 
-// Twice the values of four codes are `positive - negative`.
+// Twice the values of four codes are the bytes of `positive` minus those of `negative`.
 struct SignedParts {
   uint32_t positive, negative;
 };
 
-__device__ __forceinline__ SignedParts signed_parts(uint32_t word, int half) {
-  return {doubled_if_positive(word >> (16 * half)), doubled_if_positive((word ^ 0x88888888) >> (16 * half))};
+// Looks up the codes in one half of a word. A selector with its top bit set makes `prmt` spread the sign of
+// the chosen byte. No entry has one, so negative codes give zero, and positive ones do once signs are
+// flipped.
+__device__ __forceinline__ SignedParts signed_parts(uint32_t word, int half, uint32_t low_table) {
+  auto const look_up = [&](uint32_t codes) {
+    uint32_t bytes;
+    asm("prmt.b32 %0, %1, %2, %3;"
+        : "=r"(bytes)
+        : "r"(low_table), "n"(kHighTable), "r"(codes >> (16 * half)));
+    return bytes;
+  };
+  return {look_up(word), look_up(select_bits(0x88888888, ~word, word))};
 }
 
 // Subtracts four bytes below 128 from four others. The top bits stop borrows from crossing.
@@ -117,11 +122,13 @@ class IntegerDot {
   }
 
   __device__ __forceinline__ void add(Piece const (&pieces)[Rows]) {
+    // Where the piece does not exist any table will do. A constant one would be reloaded for every `prmt`.
+    uint32_t const table = elements_left_ > 0 ? kLowTable : 0;
     int plus[kFours], minus[kFours];
 #pragma unroll
     for (int i = 0; i < kFours; ++i) {
       bool const exists = elements_left_ > (Aligned ? 0 : i / kFoursPerBlock * Format::kBlock);
-      SignedParts const parts = signed_parts(exists ? vector_[0].words[i / 2] : 0, i % 2);
+      SignedParts const parts = signed_parts(exists ? vector_[0].words[i / 2] : 0, i % 2, table);
       plus[i] = subtract_bytes(parts.positive, parts.negative);
       minus[i] = subtract_bytes(parts.negative, parts.positive);
     }
@@ -137,7 +144,7 @@ class IntegerDot {
         int bits = __float_as_int(kOrigin);
 #pragma unroll
         for (int i = block * kFoursPerBlock; i < (block + 1) * kFoursPerBlock; ++i) {
-          SignedParts const parts = signed_parts(pieces[row].words[i / 2], i % 2);
+          SignedParts const parts = signed_parts(pieces[row].words[i / 2], i % 2, table);
           bits = __dp4a(int(parts.positive), plus[i], __dp4a(int(parts.negative), minus[i], bits));
         }
         float const scale = block ? row_scales.y * vector_scales.y : row_scales.x * vector_scales.x;

@@ -97,8 +97,20 @@ __global__ void __launch_bounds__(Plan<Config>::kThreads) kernel(__grid_constant
 
   warp::PieceReader<Matrix, typename Plan::Rows, Aligned> const reader(
       Matrix(arguments.a, problem.a, k, batch), first_row, m);
+  Dot dot({arguments.b, problem.b, batch, 0, k});
+  Piece pieces[Plan::kRows];
+  // Starts a step's loads, unless the warp's first lane has run out of pieces.
+  auto const load = [&](int piece) {
+    if ((piece - member % 32) * warp::kPieceElements >= k) return false;
+    dot.load(piece);
+    reader.load(piece, pieces);
+    return true;
+  };
+
   if constexpr (Config::kOverlap) reader.prefetch(member);
   wait_for_previous_grid();
+  int piece = member;
+  bool loaded = load(piece);
   allow_next_grid();
 
   warp::OutputElement<typename Config::Output, typename Config::Epilogue> output(params.call, batch);
@@ -109,14 +121,9 @@ __global__ void __launch_bounds__(Plan<Config>::kThreads) kernel(__grid_constant
     output.load_row(row);
   }
 
-  Dot dot({arguments.b, problem.b, batch, 0, k});
-  // A warp stays together until its first lane has run out of pieces.
-  int const end = ceil_div(k, warp::kPieceElements) + member % 32;
 #pragma unroll 1
-  for (int piece = member; piece < end; piece += Plan::kTeamThreads) {
-    Piece pieces[Plan::kRows];
-    dot.load(piece);
-    reader.load(piece, pieces);
+  for (; loaded; loaded = load(piece += Plan::kTeamThreads)) {
+    __syncwarp();  // Stops ptxas from spreading the loads among the arithmetic to save registers.
     dot.add(pieces);
   }
 

@@ -27,11 +27,12 @@ __global__ void __launch_bounds__(Plan<Config>::kThreads, Config::kBlocksPerSm)
   if constexpr (kIsGrouped) wait_for_previous_grid();
   Tile const tile = Plan::Tiling::locate(calls, blockIdx.x);
   if (Config::kGrouping == Grouping::kOffsets && !tile.call) return;
-  Mainloop mainloop(tile);
+  Mainloop const mainloop(tile);
   if constexpr (!kIsGrouped && Config::kOverlap) {
     mainloop.prefetch(2);
     wait_for_previous_grid();
   }
+  auto const first_slice = mainloop.load(Mainloop::team());
   allow_next_grid();
 
   // A thread finishes elements of one column of D.
@@ -42,7 +43,7 @@ __global__ void __launch_bounds__(Plan<Config>::kThreads, Config::kBlocksPerSm)
   if (writes) output.load_column(tile.first_row + column, tile.first_row + column);
 
   typename Plan::Sums sums = {};
-  mainloop.run(shared.stages[Mainloop::team()], sums);
+  mainloop.run(first_slice, shared.stages[Mainloop::team()], sums);
 
   __syncthreads();
 #pragma unroll

@@ -54,11 +54,22 @@ class Mainloop {
   static_assert(kPasses > 0);
 
  public:
+  // A thread's share of a slice, as it comes from memory.
+  struct Slice {
+    typename Tokens::Raw tokens[kPasses];
+    warp::Piece pieces[Rows::kCount];
+  };
+
   __device__ __forceinline__ explicit Mainloop(Tile const& tile)
-      : tile_(tile),
-        k_(tile.call->problem.k),
+      : k_(tile.call->problem.k),
         reader_(Weights(tile.call->arguments.b, tile.call->problem.b, k_, tile.batch),
-                tile.first_row + first_row(), tile.call->problem.n) {}
+                tile.first_row + first_row(), tile.call->problem.n) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      int const row = min(tile.first_token + token_of(pass), tile.end_token - 1);
+      sources_[pass] = Tokens({tile.call->arguments.a, tile.call->problem.a, tile.batch, row, k_});
+    }
+  }
 
   static __device__ __forceinline__ int team() { return threadIdx.x / Plan::kTeamThreads; }
   // The first of the thread's weight rows within the tile; the others follow at steps of 8.
@@ -69,27 +80,33 @@ class Mainloop {
     for (int i = 0; i < slices; ++i) reader_.prefetch(piece_of(team() + i * Plan::kTeams));
   }
 
-  __device__ __forceinline__ void run(typename Plan::Stage* stages, typename Plan::Sums& sums) {
-    int const slices = ceil_div(k_, kSliceElements);
-    if (team() >= slices) return;
-    auto const& [problem, arguments] = *tile_.call;
+  // Starts the loads of a slice, if K reaches it.
+  __device__ __forceinline__ Slice load(int index) const {
+    Slice slice;
+    if (index * kSliceElements < k_) {
+      int const octet = index * kSliceOctets + threadIdx.x % kSliceOctets;
+      bool const exists = octet * warp::kOctetElements < k_;
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      int const row = min(tile_.first_token + token_of(pass), tile_.end_token - 1);
-      sources_[pass] = Tokens({arguments.a, problem.a, tile_.batch, row, k_});
+      for (int pass = 0; pass < kPasses; ++pass) {
+        slice.tokens[pass] = sources_[pass].load(octet, exists);
+      }
+      reader_.load(piece_of(index), slice.pieces);
     }
-    load(team());
+    return slice;
+  }
+
+  // `slice` is the team's first.
+  __device__ __forceinline__ void run(Slice slice, typename Plan::Stage* stages,
+                                      typename Plan::Sums& sums) const {
 #pragma unroll 1
-    for (int slice = team(), turn = 0; slice < slices; slice += Plan::kTeams, turn ^= 1) {
+    for (int index = team(), turn = 0; index * kSliceElements < k_; index += Plan::kTeams, turn ^= 1) {
       auto& stage = stages[turn % Plan::kStages];
       if constexpr (Plan::kStages == 1) sync_team();
-      store_tokens(stage);
-      warp::Piece pieces[Rows::kCount];
-#pragma unroll
-      for (int i = 0; i < Rows::kCount; ++i) pieces[i] = next_pieces_[i];
-      if (slice + Plan::kTeams < slices) load(slice + Plan::kTeams);
+      store_tokens(slice, stage);
+      Slice const next = load(index + Plan::kTeams);
       sync_team();
-      multiply(pieces, stage, sums);
+      multiply(slice.pieces, stage, sums);
+      slice = next;
     }
   }
 
@@ -111,21 +128,11 @@ class Mainloop {
     }
   }
 
-  __device__ __forceinline__ void load(int slice) {
-    int const octet = slice * kSliceOctets + threadIdx.x % kSliceOctets;
-    int const tokens = octet * warp::kOctetElements < k_ ? tile_.end_token - tile_.first_token : 0;
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      next_tokens_[pass] = sources_[pass].load(octet, token_of(pass) < tokens);
-    }
-    reader_.load(piece_of(slice), next_pieces_);
-  }
-
-  __device__ __forceinline__ void store_tokens(typename Plan::Stage& stage) const {
+  __device__ __forceinline__ void store_tokens(Slice const& slice, typename Plan::Stage& stage) const {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       warp::Octet planes[Product::kPlanes];
-      Product::convert(sources_[pass], next_tokens_[pass], planes);
+      Product::convert(sources_[pass], slice.tokens[pass], planes);
 #pragma unroll
       for (int plane = 0; plane < Product::kPlanes; ++plane) {
         stage[plane][token_of(pass)][Plan::slot(threadIdx.x % kSliceOctets)] = planes[plane];
@@ -156,12 +163,9 @@ class Mainloop {
     }
   }
 
-  Tile tile_;
   int k_;
   warp::PieceReader<Weights, Rows, Aligned> reader_;
   Tokens sources_[kPasses];
-  typename Tokens::Raw next_tokens_[kPasses];
-  warp::Piece next_pieces_[Rows::kCount];
 };
 
 }  // namespace cutjit::portable

@@ -15,12 +15,15 @@ enum class DataLayout { kRowMajor, kAiter, kPrepared };
 inline constexpr int kPieceElements = 32;
 inline constexpr int kPieceBytes = 16;
 
-// A row's index times its stride is one instruction if both have 32 bits. `within_limits` sees to that.
-__device__ __forceinline__ char const* row_address(char const* base, uint32_t row, uint32_t stride_bytes) {
-  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(row), "r"(stride_bytes));
-  return base;
+// Makes the compiler keep an address in registers. It would otherwise work it out afresh from the kernel's
+// parameters at every use, and only after the wait for the previous grid.
+template <class T>
+__device__ __forceinline__ T* pinned(T* address) {
+  asm("" : "+l"(address));
+  return address;
 }
 
+// Lets indices and row strides have 32 bits, so that an address takes one multiply-add.
 inline Error within_limits(Problem const& problem) {
   constexpr int64_t kLargestExtent = INT32_MAX - (1 << 16);  // Leaves room to round up to a tile.
   if (problem.m > kLargestExtent || problem.n > kLargestExtent || problem.k > kLargestExtent) {
@@ -55,9 +58,9 @@ class Fp4Matrix {
 
   __device__ __forceinline__ Fp4Matrix(Operand const& operand, OperandStrides const& strides, int k,
                                        int batch)
-      : data_(static_cast<char const*>(operand.data) + batch * strides.data.batch),
-        scales_(static_cast<char const*>(operand.scales) + batch * strides.scales.batch),
-        data_stride_(strides.data.row),
+      : data_(pinned(static_cast<char const*>(operand.data) + batch * strides.data.batch)),
+        scales_(pinned(static_cast<char const*>(operand.scales) + batch * strides.scales.batch)),
+        data_stride_(Layout == DataLayout::kAiter ? k / 2 : strides.data.row),
         scale_stride_(strides.scales.row),
         k_(k) {}
 
@@ -65,9 +68,9 @@ class Fp4Matrix {
 
   __device__ __forceinline__ char const* codes(uint32_t row, uint32_t piece) const {
     if constexpr (Layout == DataLayout::kAiter) {
-      return row_address(data_ + uint64_t(piece) * 256, row & ~15u, k_ / 2) + row % 16 * kPieceBytes;
+      return locate(data_ + row % 16 * kPieceBytes, row & ~15u, data_stride_, piece, 16 * kPieceBytes);
     } else {
-      return row_address(data_ + piece * kPieceBytes, row, data_stride_);
+      return locate(data_, row, data_stride_, piece, kPieceBytes);
     }
   }
 
@@ -75,7 +78,7 @@ class Fp4Matrix {
     if constexpr (kSwizzledScales) {
       return scales_ + swizzled_row_offset(row) + column_offset(column);
     } else {
-      return row_address(scales_ + column, row, scale_stride_);
+      return locate(scales_, row, scale_stride_, column, 1);
     }
   }
 
@@ -95,6 +98,13 @@ class Fp4Matrix {
   }
 
  private:
+  // `column >> 31` is always 0, but makes the row's offset seem to change along K. That stops ptxas from
+  // hoisting it out of the loop, which costs a register and two instructions more for each address.
+  static __device__ __forceinline__ char const* locate(char const* base, uint32_t row, uint32_t row_bytes,
+                                                       uint32_t column, uint32_t column_bytes) {
+    return pinned(base + uint64_t(column) * column_bytes) + uint64_t(row) * (row_bytes + (column >> 31));
+  }
+
   char const* data_;
   char const* scales_;
   uint32_t data_stride_, scale_stride_;

@@ -32,7 +32,7 @@ __device__ __forceinline__ Octet reorder(Octet const& octet) {
   return {lows(0, 1), lows(2, 3), highs(0, 1), highs(2, 3)};
 }
 
-// The row that a source reads.
+// The row that a source reads. Constructing one touches no memory.
 struct RowOf {
   Operand const& operand;
   OperandStrides const& strides;
@@ -49,8 +49,8 @@ class Plain {
 
   Plain() = default;
   __device__ __forceinline__ explicit Plain(RowOf const& of)
-      : row_(advance_bytes(static_cast<uint4 const*>(of.operand.data),
-                           of.batch * of.strides.data.batch + of.row * of.strides.data.row)) {}
+      : row_(pinned(advance_bytes(static_cast<uint4 const*>(of.operand.data),
+                                  of.batch * of.strides.data.batch + of.row * of.strides.data.row))) {}
 
   __device__ __forceinline__ Raw load(int octet, bool exists) const {
     return exists ? load_16_bytes(row_ + octet) : uint4{};
@@ -68,28 +68,39 @@ class Quantized : public Plain<Source> {
 
  public:
   using Element = typename Rounder::Element;
+  struct Raw {
+    uint4 values;
+    float global_scale;
+  };
   static constexpr float kFactor = Decoder<Format, Element>::kFactor;
 
   Quantized() = default;
   __device__ __forceinline__ explicit Quantized(RowOf const& of)
-      : Plain<Source>(of), global_scale_(read_global_scale(of.operand, of.strides, of.batch, of.row)) {}
+      : Plain<Source>(of),
+        global_scale_(of.operand.global_scale),
+        offset_bytes_(global_scale_offset(of.strides, of.batch, of.row)) {}
 
-  __device__ __forceinline__ Octet convert(uint4 raw) const {
-    Octet octet = Plain<Source>::convert(raw);
+  __device__ __forceinline__ Raw load(int octet, bool exists) const {
+    return {Plain<Source>::load(octet, exists), read(global_scale_, offset_bytes_)};
+  }
+
+  __device__ __forceinline__ Octet convert(Raw raw) const {
+    Octet octet = Plain<Source>::convert(raw.values);
     // Magnitudes order as their bits do, with NaN above all others.
     uint32_t amax = __float_as_uint(amax_of<Source>(octet.pairs));
 #pragma unroll
     for (int lanes = 1; lanes < Format::kBlock / kOctetElements; lanes *= 2) {
       amax = max(amax, __shfl_xor_sync(~0u, amax, lanes));
     }
-    Rounder const round(__uint_as_float(amax), global_scale_);
+    Rounder const round(__uint_as_float(amax), raw.global_scale);
 #pragma unroll
     for (uint32_t& pair : octet.pairs) pair = round(pair);
     return octet;
   }
 
  private:
-  float global_scale_;
+  Factor global_scale_;
+  int64_t offset_bytes_;
 };
 
 // Decodes a row of an `Fp4Matrix`.
@@ -109,8 +120,8 @@ class Decoded {
   Decoded() = default;
   __device__ __forceinline__ explicit Decoded(RowOf const& of) {
     Matrix const matrix(of.operand, of.strides, of.k, of.batch);
-    words_ = reinterpret_cast<uint32_t const*>(matrix.codes(of.row, 0));
-    scales_ = matrix.scale(of.row, 0);
+    words_ = pinned(reinterpret_cast<uint32_t const*>(matrix.codes(of.row, 0)));
+    scales_ = pinned(matrix.scale(of.row, 0));
   }
 
   __device__ __forceinline__ Raw load(int octet, bool exists) const {

@@ -7,9 +7,8 @@
 
 namespace cutjit::warp {
 
-__device__ __forceinline__ float read_global_scale(Operand const& operand, OperandStrides const& strides,
-                                                   int batch, int row) {
-  return read(operand.global_scale, batch * strides.global_scale.batch + row * strides.global_scale.row);
+__device__ __forceinline__ int64_t global_scale_offset(OperandStrides const& strides, int batch, int row) {
+  return batch * strides.global_scale.batch + row * strides.global_scale.row;
 }
 
 // The loads are steps of their own, so that a kernel can start them long before it has the sum.
@@ -21,7 +20,7 @@ class OutputElement {
 
   __device__ __forceinline__ void load_column(int column, int bias_index) {
     column_ = column;
-    b_scale_ = read_global_scale(arguments_.b, problem_.b, batch_, column);
+    b_scale_ = read(arguments_.b.global_scale, global_scale_offset(problem_.b, batch_, column));
     if constexpr (uses(kAlpha)) in_.alpha = read(arguments_.alpha, batch_ * problem_.alpha_batch_stride);
     if constexpr (uses(kBeta)) in_.beta = read(arguments_.beta, batch_ * problem_.beta_batch_stride);
     if constexpr (uses(kBias)) {
@@ -35,7 +34,7 @@ class OutputElement {
   // Follows `load_column`, once for each of the column's elements.
   __device__ __forceinline__ void load_row(int row) {
     row_ = row;
-    a_scale_ = read_global_scale(arguments_.a, problem_.a, batch_, row);
+    a_scale_ = read(arguments_.a.global_scale, global_scale_offset(problem_.a, batch_, row));
     if constexpr (uses(kC)) c_ = element(static_cast<Output const*>(arguments_.c), problem_.c);
     if constexpr (uses(kRowScale)) {
       in_.row_scale = of_batch(arguments_.row_scale, problem_.row_scale_batch_stride)[row];
