@@ -1,0 +1,1 @@
+"""What the families that go through CUTLASS's `CollectiveBuilder` share."""

@@ -1,0 +1,134 @@
+"""One thread block's part in a kernel: its tile, its shared memory, and its share of a multicast."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cutjit.codegen.config import Extents
+from cutjit.codegen.formats import BLOCK_FORMATS, ELEMENT_BITS
+
+SCALE_TILE_ROWS = 128
+SWIZZLE_ROWS = 8
+"""Shared memory is swizzled in groups of eight rows, which a multicast must not cut through."""
+SWIZZLE_BYTES = 128
+"""The widest swizzle, by which column-major operands are laid out."""
+MAX_STAGES = 16
+"""CUTLASS has no limit. Past this one nothing is gained, and the barriers outgrow their room."""
+
+_ALIGNMENT_BYTES = 1024
+_BARRIER_BYTES = 1024
+_TENSOR_MAP_BYTES = 1024
+_EMPTY_STRUCT_BYTES = 16
+_PER_ROW = ("row_scale",)
+_PER_COLUMN = ("bias", "col_scale")
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Product:
+    """The part of a config that says what to compute, as far as tiles depend on it."""
+
+    arch: str
+    element: str
+    """A's format. B's is as wide."""
+    out_dtype: str
+    operands: frozenset[str]
+    a_is_column_major: bool
+    b_is_column_major: bool
+    is_grouped: bool
+
+    @property
+    def bits(self) -> int:
+        return ELEMENT_BITS[self.element]
+
+    @property
+    def out_bits(self) -> int:
+        return ELEMENT_BITS[self.out_dtype]
+
+    @property
+    def is_block_scaled(self) -> bool:
+        return self.element in BLOCK_FORMATS
+
+
+@dataclass(frozen=True)
+class Block:
+    product: Product
+    tile: Extents
+    """The MMA's tile, which `2sm` shares between two blocks."""
+    sharers: int
+    subtile: tuple[int, int]
+    """The piece of the output that the epilogue passes through shared memory at a time."""
+    source_stages: int = 4
+    """How many subtiles of `c` the epilogue loads ahead."""
+
+    @property
+    def rows(self) -> int:
+        return self.tile[0] // self.sharers
+
+    @property
+    def columns(self) -> int:
+        return self.tile[1]
+
+    @property
+    def b_rows(self) -> int:
+        """The rows of B in the block's own shared memory."""
+        return self.columns // self.sharers
+
+    @property
+    def stage_bytes(self) -> int:
+        product, k = self.product, self.tile[2]
+        data_bytes = (self.rows + self.b_rows) * k * product.bits // 8
+        if not product.is_block_scaled:
+            return data_bytes
+        # Each block of a pair holds all of B's scales, in whole tiles.
+        scale_rows = self.rows + round_up(self.columns, SCALE_TILE_ROWS)
+        return data_bytes + scale_rows * k // BLOCK_FORMATS[product.element].block
+
+    @property
+    def epilogue_bytes(self) -> int:
+        """The subtiles, counted as the epilogue builders' dispatch policies do, and our staged vectors."""
+        product, (rows, columns) = self.product, self.subtile
+        subtiles = (self.rows // rows) * (self.columns // columns)
+        buffers = min(subtiles, 2)
+        if "c" in product.operands:
+            buffers = max(min(subtiles, self.source_stages), buffers + 1)
+        per_row = len(product.operands.intersection(_PER_ROW)) + product.is_block_scaled
+        per_column = len(product.operands.intersection(_PER_COLUMN)) + product.is_block_scaled
+        vector_bytes = 4 * (per_row * self.rows + per_column * self.columns)
+        return buffers * rows * columns * product.out_bits // 8 + vector_bytes + _EMPTY_STRUCT_BYTES
+
+    def smem_bytes(self, stages: int) -> int:
+        """An upper bound, which every generated source asserts."""
+        parts = (
+            _BARRIER_BYTES + _TENSOR_MAP_BYTES * self.product.is_grouped,
+            self.epilogue_bytes,
+            stages * self.stage_bytes,
+        )
+        return sum(round_up(part, _ALIGNMENT_BYTES) for part in parts)
+
+    def most_stages(self, capacity_bytes: int) -> int:
+        return min((capacity_bytes - self.smem_bytes(0)) // self.stage_bytes, MAX_STAGES)
+
+    def suits_layouts(self) -> bool:
+        """Whether each column-major operand fills whole swizzles."""
+        product = self.product
+        extents = [self.rows] * product.a_is_column_major + [self.b_rows] * product.b_is_column_major
+        return all(extent * product.bits // 8 % SWIZZLE_BYTES == 0 for extent in extents)
+
+    def suits_cluster(self, cluster: Extents) -> bool:
+        """Whether the blocks that share an operand can each load an equal slice of it for all."""
+        product, k = self.product, self.tile[2]
+        a_extent = k if product.a_is_column_major else self.rows
+        b_extent = k if product.b_is_column_major else self.b_rows
+        return (
+            cluster[0] % self.sharers == 0
+            and a_extent % (SWIZZLE_ROWS * cluster[1]) == 0
+            and b_extent % (SWIZZLE_ROWS * cluster[0] // self.sharers) == 0
+        )

@@ -1,0 +1,246 @@
+"""The rules that hold for every kernel from CUTLASS's collective builders."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from cutjit.codegen.builder import cost
+from cutjit.codegen.builder.blocks import (
+    MAX_STAGES,
+    SWIZZLE_BYTES,
+    SWIZZLE_ROWS,
+    Block,
+    Product,
+    ceil_div,
+)
+from cutjit.codegen.builder.source import TMA_ALIGNMENT_BITS, source_context
+from cutjit.codegen.config import Extents, KernelConfig
+from cutjit.codegen.epilogue import operands_of
+from cutjit.codegen.family import Alignment, Family, Legal, Shape, float_outputs, only
+from cutjit.codegen.formats import BLOCK_FORMATS, FP8_DTYPES, HALF_DTYPES
+from cutjit.codegen.gpus import SMEM_CAPACITY_BYTES, Gpu
+
+_LEAST_STAGES = 2
+_SPLITS = (*range(1, 9), 16)
+_LARGEST_EXTENT = (1 << 31) - 1024
+"""CUTLASS holds extents in an `int`, and rounds them up to whole tiles there."""
+_LARGEST_GRID_SIDE = 65535
+
+
+@functools.lru_cache(maxsize=256)
+def _product(
+    arch: str, a: str, out_dtype: str, epilogue: str, a_layout: str, b_layout: str, op: str
+) -> Product:
+    columns = (a_layout == "column_major", b_layout == "column_major")
+    return Product(arch, a, out_dtype, frozenset(operands_of(epilogue)), *columns, op == "grouped_gemm")
+
+
+def product_of(config: KernelConfig) -> Product:
+    return _product(
+        config.arch, config.a, config.out_dtype, config.epilogue, config.a_layout, config.b_layout, config.op
+    )
+
+
+def _grouping(config: KernelConfig) -> Legal | None:
+    return Legal(("offsets", "list"), "these are the two forms") if config.op == "grouped_gemm" else None
+
+
+def _scale_layout(config: KernelConfig) -> Legal | None:
+    if config.a not in BLOCK_FORMATS:
+        return None
+    return Legal(("128x4",), "the tensor cores take scales in tiles of 128 rows and 4 blocks")
+
+
+def _raster(config: KernelConfig) -> Legal | None:
+    # Left open, it is chosen at each launch and stays open in the resolved config; so does the swizzle.
+    return Legal(("along_m", "along_n"), "tiles are taken along M or N") if config.raster else None
+
+
+def _swizzle(config: KernelConfig) -> Legal | None:
+    if config.swizzle is None or config.op == "grouped_gemm":
+        return None
+    return Legal((1, 2, 4, 8), "CUTLASS swizzles by a power of two up to 8")
+
+
+def _tile_scheduler(config: KernelConfig) -> Legal:
+    if config.op == "grouped_gemm":
+        return Legal(("persistent",), "CUTLASS's grouped kernels have no stream-K")
+    if config.schedule == "pingpong":
+        return Legal(("persistent",), "CUTLASS's pingpong kernels have no stream-K; cooperative ones do")
+    return Legal(("persistent", "stream_k"), "these are CUTLASS's two tile schedulers")
+
+
+def _split_k(config: KernelConfig) -> Legal:
+    if config.tile_scheduler == "stream_k":
+        return Legal(_SPLITS, "partial sums are added in turn, so more splits only wait longer")
+    return Legal((1,), "only tile_scheduler=stream_k splits K, and pingpong and grouped kernels lack it")
+
+
+class BuilderFamily(Family):
+    """A subclass says what its architecture's builders accept, and what they make of it."""
+
+    priority = 20
+
+    formats: tuple[str, ...]
+    schedules: tuple[str, ...]
+    column_major_formats: tuple[str, ...] = ()
+    """Those that the MMA can read with M or N contiguous."""
+    has_launch_control = True
+    """Whether the grid has a block for each tile, for running blocks to take over, as on Blackwell."""
+
+    def __init__(self) -> None:
+        # Fields that nothing depends on come first, so that a bad value is refused before tiles are tried.
+        self.rules = {
+            "out_dtype": float_outputs,
+            "epilogue": only("acc", because="any expression of the epilogue language will do"),
+            "grouping": _grouping,
+            "a_layout": lambda config: self._layouts(config, is_cut_into_groups=config.grouping == "offsets"),
+            "b_layout": lambda config: self._layouts(config, is_cut_into_groups=False),
+            "a_scale_layout": _scale_layout,
+            "b_scale_layout": _scale_layout,
+            "raster": _raster,
+            "swizzle": _swizzle,
+            "schedule": only(*self.schedules, because="these are CUTLASS's schedules for this target"),
+            "tile_scheduler": _tile_scheduler,
+            "split_k": _split_k,
+            "tile": lambda config: _tiles(self, product_of(config), config.schedule),
+            "cluster": lambda config: _clusters(self, self.block_of(config)),
+            "stages": lambda config: _stages(self.block_of(config)),
+        }
+
+    @abstractmethod
+    def mma_tiles(self, product: Product, schedule: str) -> Legal:
+        """The tiles that the MMA and the epilogue can take, the default first, whether or not they fit."""
+
+    @abstractmethod
+    def cluster_shapes(self, product: Product) -> Legal:
+        """The clusters that the hardware can launch, whatever the tile."""
+
+    @abstractmethod
+    def block(self, product: Product, schedule: str, tile: Extents) -> Block:
+        """How the builders divide a tile."""
+
+    @abstractmethod
+    def tags(self, config: KernelConfig) -> Mapping[str, Any]:
+        """`arch_tag`, `kernel_schedule`, `epilogue_schedule`, and what the family's own template needs."""
+
+    @abstractmethod
+    def pace(self, block: Block, schedule: str) -> cost.Pace: ...
+
+    def block_of(self, config: KernelConfig) -> Block:
+        return _block(self, product_of(config), config.schedule, config.tile)
+
+    def _layouts(self, config: KernelConfig, *, is_cut_into_groups: bool) -> Legal:
+        if config.a not in self.column_major_formats:
+            return Legal(("row_major",), f"the MMA reads {config.a} only with K contiguous")
+        if is_cut_into_groups:
+            return Legal(("row_major",), "a group may start at any row, which TMA needs to be aligned")
+        return Legal(("row_major", "column_major"), "TMA reads plain matrices")
+
+    def serves(self, config: KernelConfig) -> bool:
+        is_pair = config.a == config.b or (config.a in FP8_DTYPES and config.b in FP8_DTYPES)
+        return config.op in ("gemm", "grouped_gemm") and config.a in self.formats and is_pair
+
+    def samples(self, arch: str) -> Iterable[KernelConfig]:
+        operations = (
+            {"op": "gemm"},
+            {"op": "grouped_gemm", "grouping": "offsets"},
+            {"op": "grouped_gemm", "grouping": "list"},
+        )
+        for operation, element in itertools.product(operations, self.formats):
+            yield KernelConfig(**operation, a=element, b=element, arch=arch)
+        for element in self.column_major_formats:
+            for layout in ("a_layout", "b_layout"):
+                yield KernelConfig(op="gemm", a=element, b=element, arch=arch, **{layout: "column_major"})
+
+    def context(self, config: KernelConfig) -> Mapping[str, Any]:
+        return {**source_context(config, self.block_of(config), self.name), **self.tags(config)}
+
+    def estimate_us(self, config: KernelConfig, shape: Shape, gpu: Gpu) -> float:
+        assert config.schedule
+        block = self.block_of(config)
+        return cost.estimate_us(config, block, self.pace(block, config.schedule), shape, gpu)
+
+    def refusal(self, config: KernelConfig, shape: Shape) -> str | None:
+        block = self.block_of(config)
+        product = block.product
+        limits = dict.fromkeys(("M", "N", "K", "batch"), _LARGEST_EXTENT)
+        if product.is_grouped:
+            limits["groups"] = _LARGEST_GRID_SIDE
+        elif self.has_launch_control:
+            sides = _LARGEST_GRID_SIDE - 15  # Leaves room to round up to whole clusters.
+            limits |= {"M": sides * block.rows, "N": sides * block.columns, "batch": _LARGEST_GRID_SIDE}
+        extents = {"M": shape.m, "N": shape.n, "K": shape.k, "batch": shape.batch, "groups": shape.groups}
+        for name, limit in limits.items():
+            if extents[name] > limit:
+                return f"{name}={extents[name]} is above this kernel's limit of {limit}"
+        return _block_scaled_refusal(product, shape) if product.is_block_scaled else None
+
+    def alignment(self, config: KernelConfig) -> Alignment:
+        tma_bytes = TMA_ALIGNMENT_BITS // 8
+        return Alignment(tma_bytes, tma_bytes, tma_bytes, needs_zero_scale_padding=config.a in BLOCK_FORMATS)
+
+
+def _block_scaled_refusal(product: Product, shape: Shape) -> str | None:
+    """What `can_implement` refuses. Dense kernels go by TMA's own, weaker rule, which is about strides."""
+    for name, extent, bits in (("K", shape.k, product.bits), ("N", shape.n, product.out_bits)):
+        if extent % (multiple := TMA_ALIGNMENT_BITS // bits):
+            return f"{name}={extent} is not a multiple of {multiple}"
+    scales = max(shape.m, shape.n) * ceil_div(shape.k, BLOCK_FORMATS[product.element].block)
+    if scales > _LARGEST_EXTENT // 2:
+        return (
+            f"an operand has {scales} block scales, and CUTLASS's layout of them holds {_LARGEST_EXTENT // 2}"
+        )
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _block(family: BuilderFamily, product: Product, schedule: str, tile: Extents) -> Block:
+    return family.block(product, schedule, tile)
+
+
+@functools.lru_cache(maxsize=256)
+def _tiles(family: BuilderFamily, product: Product, schedule: str) -> Legal:
+    tiles, capacity_bytes = family.mma_tiles(product, schedule), SMEM_CAPACITY_BYTES[product.arch]
+    blocks = (family.block(product, schedule, tile) for tile in dict.fromkeys(tiles.values))
+    fitting = [b.tile for b in blocks if b.suits_layouts() and b.most_stages(capacity_bytes) >= _LEAST_STAGES]
+    rule = tiles.rule
+    if product.a_is_column_major or product.b_is_column_major:
+        rule += f"; a block's part of a column-major operand must be a multiple of {SWIZZLE_BYTES} bytes wide"
+    return Legal(fitting, f"{rule}; and two stages must fit beside the epilogue in {capacity_bytes} bytes")
+
+
+@functools.lru_cache(maxsize=4096)
+def _clusters(family: BuilderFamily, block: Block) -> Legal:
+    shapes = family.cluster_shapes(block.product)
+    rule = shapes.rule + "; 2sm needs an even M" * (block.sharers == 2)
+    if len(shapes.values) > 1:
+        rule += f"; and the blocks that share an operand each load a multiple of {SWIZZLE_ROWS} rows of it"
+    return Legal([cluster for cluster in shapes.values if block.suits_cluster(cluster)], rule)
+
+
+@functools.lru_cache(maxsize=4096)
+def _stages(block: Block) -> Legal:
+    capacity_bytes = SMEM_CAPACITY_BYTES[block.product.arch]
+    return Legal(
+        range(block.most_stages(capacity_bytes), _LEAST_STAGES - 1, -1),
+        f"there are {_LEAST_STAGES} to {MAX_STAGES}, each of {block.stage_bytes} bytes, and the epilogue and "
+        f"barriers take {block.smem_bytes(0)} of the {capacity_bytes} bytes of shared memory",
+    )
+
+
+def power_of_two_clusters(longest_side: int, most_blocks: int) -> Legal:
+    sides = [1 << power for power in range(longest_side.bit_length())]
+    shapes = [(m, n, 1) for n in sides for m in sides if m * n <= most_blocks]
+    return Legal(
+        sorted(shapes, key=math.prod),
+        f"M and N are powers of two up to {longest_side}, K is 1, and there are at most {most_blocks} blocks",
+    )
+
+
+DENSE_FORMATS = (*reversed(HALF_DTYPES), *FP8_DTYPES)

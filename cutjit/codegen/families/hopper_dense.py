@@ -1,0 +1,82 @@
+"""fp16, bf16 and fp8 products on Hopper, from CUTLASS's TMA warp-specialised mainloops."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from cutjit.codegen.builder import warp_groups
+from cutjit.codegen.builder.blocks import Block, Product
+from cutjit.codegen.builder.cost import Pace
+from cutjit.codegen.builder.family import DENSE_FORMATS, BuilderFamily, power_of_two_clusters
+from cutjit.codegen.config import Extents, KernelConfig
+from cutjit.codegen.family import Legal
+from cutjit.codegen.formats import FP8_DTYPES, HALF_DTYPES
+
+_WGMMA_ROWS = 64
+_COMMON_WGMMA_COLUMNS = (8, 16, 32, 64, 96, 128, 192, 256)
+"""CuTe has the other widths only on request, as they add much to every compile."""
+
+_MAC_BITS_PER_CLOCK = 2048 * 16
+_SMEM_BYTES_PER_CLOCK = 128
+_EPILOGUE_BYTES_PER_CLOCK = 24
+
+
+class HopperDense(BuilderFamily):
+    name = "hopper_dense"
+    archs = ("sm_90a",)
+    formats = DENSE_FORMATS
+    column_major_formats = HALF_DTYPES
+    schedules = warp_groups.SCHEDULES
+    has_launch_control = False
+
+    def mma_tiles(self, product: Product, schedule: str) -> Legal:
+        threads = warp_groups.threads_per_tile(schedule)
+        row_step = _WGMMA_ROWS * threads // 128
+        # fp8's wgmma sums with less than fp32's precision, so CUTLASS moves its sums into a second set of
+        # accumulators after every 128 of K. It can do that only between stages.
+        is_fp8 = product.bits == 8
+        depths = (128, 64) if is_fp8 else (64, 32, 128)
+        most_elements = warp_groups.MOST_ACCUMULATORS * threads // (1 + is_fp8)
+        default = (row_step, 128 if is_fp8 else 256, depths[0])
+        tiles = itertools.product(range(row_step, 257, row_step), range(8, 257, 8), depths)
+        return Legal(
+            [default, *(tile for tile in tiles if tile[0] * tile[1] <= most_elements)],
+            f"a {schedule} tile's M is a multiple of {row_step} and its N of 8, both up to 256, and its K is "
+            f"one of {sorted(depths)}; M x N is at most {most_elements}, to fit in registers",
+        )
+
+    def cluster_shapes(self, product: Product) -> Legal:
+        return power_of_two_clusters(longest_side=8, most_blocks=8)
+
+    def block(self, product: Product, schedule: str, tile: Extents) -> Block:
+        return Block(product, tile, 1, (warp_groups.threads_per_tile(schedule) // 2, math.gcd(32, tile[1])))
+
+    def tags(self, config: KernelConfig) -> Mapping[str, Any]:
+        assert config.tile
+        return {
+            "arch_tag": "Sm90",
+            "is_fp8": config.a in FP8_DTYPES,
+            "needs_extended_shapes": config.tile[1] not in _COMMON_WGMMA_COLUMNS,
+            **warp_groups.schedule_tags(config),
+        }
+
+    def pace(self, block: Block, schedule: str) -> Pace:
+        product, k_bits = block.product, block.tile[2] * block.product.bits
+        mma_clocks = block.rows * block.columns * k_bits / _MAC_BITS_PER_CLOCK
+        # Every wgmma reads its 64 rows of A and all of B.
+        read_bytes = block.rows // _WGMMA_ROWS * (_WGMMA_ROWS + block.columns) * k_bits / 8
+        output_bytes = block.rows * block.columns * product.out_bits / 8
+        return Pace(
+            max(mma_clocks, read_bytes / _SMEM_BYTES_PER_CLOCK),
+            output_bytes / _EPILOGUE_BYTES_PER_CLOCK,
+            hides_epilogue=schedule == "pingpong",
+        )
+
+    def shortlist(self, config: KernelConfig) -> Iterable[Mapping[str, Any]]:
+        return [{}]
+
+
+FAMILY = HopperDense()

@@ -1,0 +1,112 @@
+// A batched product behind the C interface: from a `Call` to CUTLASS's arguments.
+#pragma once
+
+#include "builder/device.cuh"
+#include "builder/empty_product.cuh"
+#include "builder/visitors.cuh"
+
+namespace cutjit::builder {
+
+template <class Kernel, auto Entry, class Epilogue>
+class Gemm {
+  using Mainloop = typename Kernel::CollectiveMainloop;
+  using ElementD = typename Kernel::ElementD;
+  using Launcher = Device<Kernel, Entry>;
+
+  // On sm_100 an MMA's "threads" are thread blocks, and a pair of them may share a tile.
+  static constexpr int kBlocksPerMma = cute::size(typename Kernel::TiledMma::AtomThrID{}) == 2 ? 2 : 1;
+  static constexpr bool kIsStreamK =
+      cute::is_same_v<typename Kernel::TileSchedulerTag, cutlass::gemm::StreamKScheduler>;
+
+ public:
+  static size_t workspace_bytes(TileOrder order, Problem const* problem, int) {
+    return problem->k == 0 ? 0 : Kernel::get_workspace_size(arguments_of({*problem, {}}, order));
+  }
+
+  static Error launch(TileOrder order, Problem const* problem, Arguments const* operands, int,
+                      void* workspace, void* stream) {
+    Call const call{*problem, *operands};
+    if (problem->k == 0) {
+      return cutjit::launch<empty_product<Epilogue, ElementD>>({dim3(4 * problem->sm_count), 256}, call,
+                                                               stream);
+    }
+    auto arguments = arguments_of(call, order);
+    if constexpr (kIsBlockScaled<Mainloop>) {
+      if (cute::max(problem->a.scales.batch, problem->b.scales.batch) > INT32_MAX) {
+        return "the batches of block scales must be less than 2 GiB apart";
+      }
+      cute::get<2, 1>(arguments.mainloop.layout_SFA.stride()) = problem->a.scales.batch;
+      cute::get<2, 1>(arguments.mainloop.layout_SFB.stride()) = problem->b.scales.batch;
+    }
+    // A pair of SMs always fits. Stream-K keeps CUTLASS's cautious guess, by which its workspace was sized.
+    if (Launcher::kClusterSize > 2 && !kIsStreamK && !Kernel::IsSchedDynamicPersistent) {
+      arguments.hw_info.max_active_clusters = Launcher::resident_clusters();
+    }
+    // Stream-K follows the memset of its own barriers, and so has no kernel to overlap with.
+    return Launcher::launch(arguments, /*overlap=*/!kIsStreamK, workspace, stream);
+  }
+
+  static bool can_implement(TileOrder order, Problem const& problem) {
+    return Kernel::can_implement(arguments_of({problem, {}}, order));
+  }
+
+ private:
+  static typename Kernel::ProblemShape shape_of(Problem const& problem) {
+    return {int(problem.m), int(problem.n), int(problem.k), int(problem.batch)};
+  }
+
+  // Swizzling makes a wave of tiles squarer, so that it reads less. But CUTLASS pads both sides of the grid
+  // of clusters to a multiple of the swizzle, and computes the padding: take the widest that adds no wave.
+  static int swizzle_for(Problem const& problem) {
+    typename Kernel::TileShape const tile{};
+    typename Kernel::ClusterShape const cluster{};
+    int64_t const rows =
+        ceil_div<int64_t>(problem.m, cute::size<0>(tile) * cute::size<0>(cluster) / kBlocksPerMma);
+    int64_t const columns = ceil_div<int64_t>(problem.n, cute::size<1>(tile) * cute::size<1>(cluster));
+    int64_t const wave = kIsStreamK ? 1 : std::max<int64_t>(problem.sm_count / Launcher::kClusterSize, 1);
+    auto const waves = [&](int64_t width) {
+      return ceil_div(ceil_div(rows, width) * ceil_div(columns, width) * width * width * problem.batch, wave);
+    };
+    int swizzle = waves(1) > 1 ? 8 : 1;
+    while (waves(swizzle) > waves(1)) swizzle /= 2;
+    return swizzle;
+  }
+
+  static typename Kernel::Arguments arguments_of(Call const& call, TileOrder order) {
+    auto const& [problem, in] = call;
+    typename Kernel::Arguments arguments{cutlass::gemm::GemmUniversalMode::kGemm, shape_of(problem)};
+
+    auto& mainloop = arguments.mainloop;
+    mainloop.ptr_A = static_cast<decltype(mainloop.ptr_A)>(in.a.data);
+    mainloop.ptr_B = static_cast<decltype(mainloop.ptr_B)>(in.b.data);
+    mainloop.dA = element_strides<typename Kernel::ElementA, typename Kernel::StrideA>(problem.a.data);
+    mainloop.dB = element_strides<typename Kernel::ElementB, typename Kernel::StrideB>(problem.b.data);
+    if constexpr (kIsBlockScaled<Mainloop>) {
+      mainloop.ptr_SFA = static_cast<decltype(mainloop.ptr_SFA)>(in.a.scales);
+      mainloop.ptr_SFB = static_cast<decltype(mainloop.ptr_SFB)>(in.b.scales);
+      mainloop.layout_SFA = Mainloop::Sm1xxBlkScaledConfig::tile_atom_to_shape_SFA(arguments.problem_shape);
+      mainloop.layout_SFB = Mainloop::Sm1xxBlkScaledConfig::tile_atom_to_shape_SFB(arguments.problem_shape);
+    }
+
+    auto& epilogue = arguments.epilogue;
+    using Fusion = typename Kernel::CollectiveEpilogue::FusionCallbacks;
+    epilogue.thread = Binder<Fusion>::bind({sources_of<ElementD>(call), nullptr});
+    epilogue.ptr_C = static_cast<decltype(epilogue.ptr_C)>(in.c);
+    epilogue.ptr_D = static_cast<decltype(epilogue.ptr_D)>(in.d);
+    epilogue.dC = element_strides<ElementD, typename Kernel::StrideC>(problem.c);
+    epilogue.dD = element_strides<ElementD, typename Kernel::StrideD>(problem.d);
+
+    arguments.hw_info.sm_count = problem.sm_count;
+    arguments.scheduler.raster_order = order.raster;
+    arguments.scheduler.max_swizzle_size = order.swizzle ? order.swizzle : swizzle_for(problem);
+    if constexpr (kIsStreamK) {
+      // The reduction is CUTLASS's deterministic one: partial sums are added in the order of K.
+      using Mode = cutlass::gemm::kernel::detail::DecompositionMode;
+      arguments.scheduler.splits = order.split_k;
+      arguments.scheduler.decomposition_mode = order.split_k > 1 ? Mode::SplitK : Mode::StreamK;
+    }
+    return arguments;
+  }
+};
+
+}  // namespace cutjit::builder

@@ -1,0 +1,152 @@
+// The arrays from which CUTLASS's grouped kernels read each product's shape, addresses and strides, and the
+// kernel that fills them. They are filled on the GPU because that is where the offsets are.
+#pragma once
+
+#include "builder/device.cuh"
+#include "builder/empty_product.cuh"
+
+namespace cutjit::builder {
+
+// Hands out consecutive pieces of a workspace. Over a null one it only measures.
+struct Arena {
+  static constexpr size_t kAlignment = 256;
+
+  void* base;
+  size_t used_bytes = 0;
+
+  template <class T>
+  void take(T*& array, size_t count) {
+    array = reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(base) + used_bytes);
+    used_bytes += ceil_div(count * sizeof(T), kAlignment) * kAlignment;
+  }
+};
+
+// The 128x4 layout keeps the scales of 128 rows and 4 blocks together.
+struct ScaleTiles {
+  static constexpr int kRows = 128;
+  static constexpr int kWordsPerTile = kRows;  // A word is one row's four scales.
+
+  int64_t across;
+
+  CUTE_HOST_DEVICE int64_t word(int64_t row, int64_t tile) const {
+    return (row / kRows * across + tile) * kWordsPerTile + row % 32 * 4 + row % kRows / 32;
+  }
+
+  // Where a group's own tiles begin. Each group may end in a partial tile, so each is given one to spare.
+  CUTE_HOST_DEVICE int64_t first_word(int64_t first_row, int64_t group) const {
+    return word((first_row / kRows + group) * kRows, 0);
+  }
+};
+
+template <class Kernel>
+struct GroupTable {
+  using Mainloop = typename Kernel::CollectiveMainloop;
+  using ElementD = typename Kernel::ElementD;
+  using Shape = typename Kernel::ProblemShape::UnderlyingProblemShape;
+
+  Shape* shapes;
+  Sources* sources;
+  uint32_t* a_scale_words;  // With offsets only.
+  // These two are CUTLASS's own arguments, whose members point to one array each.
+  typename Mainloop::Arguments mainloop;
+  struct {
+    decltype(Kernel::EpilogueArguments::ptr_C) ptr_C;
+    decltype(Kernel::EpilogueArguments::ptr_D) ptr_D;
+    typename Kernel::StrideC dC;
+    typename Kernel::StrideD dD;
+  } epilogue;
+
+  CUTE_HOST_DEVICE static ScaleTiles scale_tiles(int64_t k) {
+    return {ceil_div<int64_t>(k, 4 * Mainloop::Sm1xxBlkScaledConfig::SFVecSize)};
+  }
+
+  void allocate(Arena& arena, int products) {
+    auto const take = [&](auto*&... arrays) { (arena.take(arrays, products), ...); };
+    take(shapes, sources, mainloop.ptr_A, mainloop.ptr_B, mainloop.dA, mainloop.dB);
+    take(epilogue.ptr_C, epilogue.ptr_D, epilogue.dC, epilogue.dD);
+    if constexpr (kIsBlockScaled<Mainloop>) {
+      take(mainloop.ptr_SFA, mainloop.ptr_SFB, mainloop.layout_SFA, mainloop.layout_SFB);
+    }
+  }
+
+  CUTE_DEVICE void describe(int product, Call const& call) const {
+    auto const& [problem, in] = call;
+    auto const set = [product](auto* array, auto* pointer) {
+      array[product] = static_cast<cute::remove_cvref_t<decltype(*array)>>(pointer);
+    };
+    // Without rows, a product has no tiles, and CUTLASS looks no further.
+    Shape const shape{problem.k > 0 ? int(problem.m) : 0, int(problem.n), int(problem.k)};
+    shapes[product] = shape;
+    sources[product] = sources_of<ElementD>(call);
+    set(mainloop.ptr_A, in.a.data);
+    set(mainloop.ptr_B, in.b.data);
+    set(epilogue.ptr_C, in.c);
+    set(epilogue.ptr_D, in.d);
+    mainloop.dA[product] =
+        element_strides<typename Kernel::ElementA, typename Kernel::InternalStrideA>(problem.a.data);
+    mainloop.dB[product] =
+        element_strides<typename Kernel::ElementB, typename Kernel::InternalStrideB>(problem.b.data);
+    epilogue.dC[product] = element_strides<ElementD, typename Kernel::InternalStrideC>(problem.c);
+    epilogue.dD[product] = element_strides<ElementD, typename Kernel::InternalStrideD>(problem.d);
+    if constexpr (kIsBlockScaled<Mainloop>) {
+      set(mainloop.ptr_SFA, in.a.scales);
+      set(mainloop.ptr_SFB, in.b.scales);
+      mainloop.layout_SFA[product] = Mainloop::Sm1xxBlkScaledConfig::tile_atom_to_shape_SFA(shape);
+      mainloop.layout_SFB[product] = Mainloop::Sm1xxBlkScaledConfig::tile_atom_to_shape_SFB(shape);
+    }
+  }
+};
+
+// Copies the scales of `rows` rows, from row `first` on, into tiles of their own, padded with zeros.
+CUTE_DEVICE void retile_scales(ScaleTiles tiles, uint32_t const* from, int64_t first, int64_t rows,
+                               uint32_t* to) {
+  constexpr int kRows = ScaleTiles::kRows;
+  int64_t const words = ceil_div<int64_t>(rows, kRows) * kRows * tiles.across;
+  for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < words; i += gridDim.x * blockDim.x) {
+    int64_t const tile = i / kRows % tiles.across, row = i / kRows / tiles.across * kRows + i % kRows;
+    to[tiles.word(row, tile)] = row < rows ? from[tiles.word(first + row, tile)] : 0;
+  }
+}
+
+template <class Kernel, Grouping Kind>
+struct GroupSetup {
+  GroupList<Kind> calls;
+  GroupTable<Kernel> table;
+};
+
+template <class Kernel, class Epilogue>
+CUTE_DEVICE void set_up_product(GroupTable<Kernel> const& table, int product, Call const& call) {
+  if (blockIdx.x == 0 && threadIdx.x == 0) table.describe(product, call);
+  if (call.problem.k == 0) write_empty_product<Epilogue, typename Kernel::ElementD>(call);
+}
+
+// The grid's y counts groups; along x, blocks share a group's copying.
+template <class Kernel, class Epilogue, Grouping Kind>
+__global__ void set_up_groups(__grid_constant__ GroupSetup<Kernel, Kind> const setup) {
+  auto const& [calls, table] = setup;
+  int const group = blockIdx.y;
+  Call const& call = calls[group];
+  if constexpr (Kind == Grouping::kList) {
+    int product = 0;
+    for (int earlier = 0; earlier < group; ++earlier) product += calls[earlier].problem.batch;
+    for (int batch = 0; batch < call.problem.batch; ++batch) {
+      set_up_product<Kernel, Epilogue>(table, product + batch, batch_of(call, batch));
+    }
+  } else {
+    // The host cannot check offsets, so they are clamped: bad ones touch nothing outside the operands.
+    auto const end_of = [&](int i) {
+      return i < 0 ? 0 : ::min(::max(call.arguments.offsets[i], 0), int(call.problem.m));
+    };
+    int const first = end_of(group - 1), rows = ::max(end_of(group) - first, 0);
+    Call product = rows_of(batch_of(call, group), first, rows);
+    if constexpr (kIsBlockScaled<typename Kernel::CollectiveMainloop>) {
+      ScaleTiles const tiles = table.scale_tiles(call.problem.k);
+      uint32_t* const own = table.a_scale_words + tiles.first_word(first, group);
+      retile_scales(tiles, static_cast<uint32_t const*>(call.arguments.a.scales), first, rows, own);
+      product.arguments.a.scales = own;
+    }
+    set_up_product<Kernel, Epilogue>(table, group, product);
+  }
+}
+
+}  // namespace cutjit::builder

@@ -1,0 +1,78 @@
+// A grouped product behind the C interface: one small kernel describes the groups, and one persistent
+// pointer-array kernel computes them.
+#pragma once
+
+#include "builder/group_table.cuh"
+#include "builder/visitors.cuh"
+
+namespace cutjit::builder {
+
+template <class Kernel, auto Entry, class Epilogue, Grouping Kind>
+class GroupedGemm {
+  static constexpr bool kRetilesScales =
+      Kind == Grouping::kOffsets && kIsBlockScaled<typename Kernel::CollectiveMainloop>;
+
+  // What lies where in the workspace.
+  struct Plan {
+    Call* calls;
+    GroupTable<Kernel> table{};
+    typename Kernel::Arguments arguments{cutlass::gemm::GemmUniversalMode::kGrouped};
+    char* tensor_maps;
+    size_t bytes;
+
+    Plan(TileOrder order, Problem const* problems, int count, void* workspace) {
+      int products = 0;
+      for (int i = 0; i < count; ++i) products += problems[i].batch;
+      Arena arena{workspace};
+      arena.take(calls, GroupList<Kind>::workspace_bytes(count) / sizeof(Call));
+      table.allocate(arena, products);
+      if constexpr (kRetilesScales) {
+        arena.take(table.a_scale_words, table.scale_tiles(problems->k).first_word(problems->m, products));
+      }
+
+      arguments.problem_shape = {products, table.shapes, nullptr};
+      arguments.mainloop = table.mainloop;
+      using Fusion = typename Kernel::CollectiveEpilogue::FusionCallbacks;
+      arguments.epilogue = {Binder<Fusion>::bind({{}, table.sources}), table.epilogue.ptr_C,
+                            table.epilogue.dC, table.epilogue.ptr_D, table.epilogue.dD};
+      arguments.hw_info.sm_count = problems->sm_count;
+      // Heuristic would judge by the grid of blocks, as the shapes are not known here.
+      if (order.raster != Raster::Heuristic) arguments.scheduler.raster_order = order.raster;
+
+      arena.take(tensor_maps, Kernel::get_workspace_size(arguments));
+      bytes = arena.used_bytes;
+    }
+  };
+
+ public:
+  static size_t workspace_bytes(TileOrder order, Problem const* problems, int count) {
+    return Plan(order, problems, count, nullptr).bytes;
+  }
+
+  static Error launch(TileOrder order, Problem const* problems, Arguments const* operands, int count,
+                      void* workspace, void* stream) {
+    Plan const plan(order, problems, count, workspace);
+    GroupSetup<Kernel, Kind> setup{{}, plan.table};
+    if (Error error = setup.calls.assign(problems, operands, count, plan.calls, stream)) return error;
+
+    int64_t const groups = Kind == Grouping::kList ? count : problems->batch;
+    bool copies = kRetilesScales;
+    for (int i = 0; i < count; ++i) copies |= problems[i].k == 0;
+    LaunchShape const shape{dim3(copies ? ceil_div(4 * problems->sm_count, groups) : 1, groups),
+                            copies ? 256 : 32};
+    if (Error error = cutjit::launch<set_up_groups<Kernel, Epilogue, Kind>>(shape, setup, stream))
+      return error;
+
+    // CUTLASS reads the shapes before it waits for the previous kernel, so the two must not overlap.
+    return Device<Kernel, Entry>::launch(plan.arguments, /*overlap=*/false, plan.tensor_maps, stream);
+  }
+
+  static bool can_implement(TileOrder order, Problem const& problem) {
+    typename GroupTable<Kernel>::Shape const shape{int(problem.m), int(problem.n), int(problem.k)};
+    auto arguments = Plan(order, &problem, 1, nullptr).arguments;
+    arguments.problem_shape = {1, nullptr, &shape};
+    return Kernel::can_implement(arguments);
+  }
+};
+
+}  // namespace cutjit::builder

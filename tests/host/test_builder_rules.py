@@ -1,0 +1,124 @@
+"""The rules and the generated source of the families that go through CUTLASS's collective builders."""
+
+import pytest
+
+import cutjit
+from cutjit.codegen.family import Shape
+
+HOPPER = {"op": "gemm", "a": "bf16", "b": "bf16", "arch": "sm_90a"}
+HOPPER_FP8 = {**HOPPER, "a": "e4m3", "b": "e4m3"}
+B200 = {"op": "gemm", "a": "nvfp4", "b": "nvfp4", "arch": "sm_100a", "schedule": "1sm"}
+B200_DENSE = {**HOPPER, "arch": "sm_100a"}
+RTX = {**B200, "arch": "sm_120a", "schedule": "cooperative"}
+
+
+@pytest.mark.parametrize(
+    ("base", "fields", "words"),
+    [
+        (HOPPER, {"tile": "128x100x64"}, ["tile=128x100x64", "N of 8", "128x104x64", "128x96x64"]),
+        (HOPPER, {"tile": "256x256x64"}, ["registers"]),
+        (HOPPER, {"tile": "64x128x64", "schedule": "cooperative"}, ["multiple of 128", "128x128x64"]),
+        (HOPPER, {"tile": "128x256x64", "stages": 5}, ["stages=5", "49152 bytes", "4, 3, 2"]),
+        (HOPPER, {"tile": "128x24x64", "cluster": "2x1x1"}, ["cluster=2x1x1", "multiple of 8 rows"]),
+        (HOPPER, {"cluster": "3x1x1"}, ["powers of two", "4x1x1"]),
+        (HOPPER, {"cluster": "4x4x1"}, ["at most 8"]),
+        (HOPPER, {"schedule": "pingpong", "tile_scheduler": "stream_k"}, ["pingpong", "persistent"]),
+        (HOPPER, {"tile_scheduler": "persistent", "split_k": 2}, ["split_k=2", "stream_k"]),
+        (HOPPER, {"schedule": "2sm"}, ["cooperative, pingpong"]),
+        (HOPPER, {"swizzle": 3}, ["swizzle=3", "power of two"]),
+        (HOPPER, {"b_layout": "column_major", "tile": "128x72x64"}, ["column-major", "128x64x64"]),
+        (HOPPER, {"a_scale_layout": "128x4"}, ["a_scale_layout", "does not apply"]),
+        (HOPPER, {"op": "grouped_gemm", "a_layout": "column_major"}, ["a_layout", "any row"]),
+        (HOPPER, {"op": "grouped_gemm", "swizzle": 2}, ["swizzle=2", "does not apply"]),
+        (HOPPER_FP8, {"a_layout": "column_major"}, ["K contiguous"]),
+        (HOPPER_FP8, {"tile": "128x256x128"}, ["registers", "128x208x128"]),
+        (B200, {"tile": "128x96x256"}, ["tile=128x96x256", "128x128x256"]),
+        (B200, {"tile": "256x128x256"}, ["M is 128"]),
+        (B200, {"schedule": "2sm", "cluster": "1x1x1"}, ["even M", "2x1x1"]),
+        (B200, {"cluster": "8x1x1"}, ["up to 4", "4x1x1"]),
+        (B200, {"tile": "128x256x256", "out_dtype": "fp32", "epilogue": "acc + c"}, ["two stages must fit"]),
+        (B200, {"op": "grouped_gemm", "tile_scheduler": "stream_k"}, ["grouped kernels have no stream-K"]),
+        (B200, {"a_scale_layout": "aiter"}, ["a_scale_layout=aiter", "128x4"]),
+        (B200_DENSE, {"tile": "128x48x64"}, ["subtiles", "128x64x64"]),
+        (RTX, {"cluster": "2x1x1"}, ["no multicast", "1x1x1"]),
+        (RTX, {"tile": "128x64x128"}, ["128x128x128"]),
+    ],
+)
+def test_a_refusal_names_the_field_the_rule_and_what_is_near(base, fields, words):
+    with pytest.raises(cutjit.ConfigError) as refusal:
+        cutjit.get_kernel(base | fields)
+    assert [word for word in words if word not in str(refusal.value)] == [], str(refusal.value)
+
+
+@pytest.mark.parametrize("columns", [64, 128, 192, 256])
+@pytest.mark.parametrize("cluster", [(1, 1, 1), (4, 1, 1)])
+def test_the_requested_tile_and_cluster_reach_the_source(columns, cluster):
+    source = cutjit.get_kernel(B200, tile=(128, columns, 256), cluster=cluster).source
+    assert f"TileShape = Shape<Int<128>, Int<{columns}>, Int<256>>" in source
+    assert f"ClusterShape = Shape<Int<{cluster[0]}>, Int<1>, Int<1>>" in source
+    assert ("__cluster_dims__(4, 1, 1)" in source) == (cluster[0] == 4)
+
+
+def test_a_tile_or_a_split_brings_the_schedule_that_it_needs():
+    paired = cutjit.get_kernel(B200, schedule=None, tile=(256, 128, 256)).config
+    assert (paired.schedule, paired.cluster) == ("2sm", (2, 1, 1))
+    assert cutjit.get_kernel(B200, split_k=4).config.tile_scheduler == "stream_k"
+    assert cutjit.get_kernel(HOPPER, tile=(64, 64, 64)).config.schedule == "pingpong"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"stages": 2},
+        {"raster": "along_n"},
+        {"swizzle": 1},
+        {"split_k": 2},
+        {"tile_scheduler": "stream_k"},
+        {"schedule": "pingpong"},
+        {"out_dtype": "fp32"},
+        {"b_layout": "column_major"},
+    ],
+)
+def test_no_field_is_ignored(change):
+    base = {**HOPPER, "tile": (128, 128, 64)}
+
+    def code(config):
+        return [line for line in cutjit.get_kernel(config).source.splitlines() if not line.startswith("//")]
+
+    assert code(base | change) != code(base)
+
+
+def test_the_tree_has_one_leaf_for_each_operand_that_is_used():
+    source = cutjit.get_kernel(HOPPER, epilogue="bias * acc + relu(bias) - c").source
+    assert source.count("&Sources::") == source.count("&Sources::bias") == source.count("Sm90SrcFetch") == 1
+    plain = cutjit.get_kernel(HOPPER).source
+    assert "&Sources::" not in plain and "Sm90SrcFetch" not in plain
+
+
+def test_an_epilogue_that_takes_shared_memory_costs_a_stage():
+    tile = {**HOPPER, "tile": (128, 256, 64)}
+    assert cutjit.get_kernel(tile, epilogue="gelu(acc + bias) + c").config.stages == 4
+    assert cutjit.get_kernel(tile, epilogue="acc + c", out_dtype="fp32").config.stages == 3
+
+
+@pytest.mark.parametrize(
+    ("shape", "reason"),
+    [
+        (Shape(1, 8, 48), "K=48 is not a multiple of 32"),
+        (Shape(1, 12, 64), "N=12 is not a multiple of 8"),
+        (Shape(1, 8, 64, batch=70000), "batch=70000 is above this kernel's limit of 65535"),
+        (Shape(1, 8, 1 << 31), "K=2147483648 is above"),
+    ],
+)
+def test_a_shape_is_refused_by_its_dimension(shape, reason):
+    kernel = cutjit.get_kernel(B200)
+    assert reason in kernel.family.refusal(kernel.config, shape)
+
+
+@pytest.mark.parametrize("base", [HOPPER, HOPPER_FP8, B200_DENSE, B200, RTX], ids=str)
+def test_selection_covers_a_layer_with_few_kernels_and_larger_tiles_for_more_rows(base):
+    fields = {**base, "schedule": None, "n": 7168, "k": 4096}
+    chosen = [cutjit.select(**fields, m=m) for m in (*range(64, 1024, 64), *range(1024, 8193, 512))]
+    assert len(set(chosen)) <= 12
+    first, last = chosen[0].config.tile, chosen[-1].config.tile
+    assert first[0] * first[1] <= last[0] * last[1] >= 128 * 128
