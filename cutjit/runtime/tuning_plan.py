@@ -16,7 +16,7 @@ from cutjit.runtime.fit import dense_placement
 from cutjit.runtime.kernel import ConfigLike, Kernel
 from cutjit.runtime.manifest import Manifest, errors_at
 from cutjit.runtime.selection import Candidate
-from cutjit.runtime.tuning_results import settings_of
+from cutjit.runtime.tuning_results import settings_of, with_settings
 
 Candidates = int | Iterable[ConfigLike] | None
 
@@ -70,7 +70,20 @@ def _sweep(config: KernelConfig) -> tuple[Resolved, ...]:
 
 def _served_by(settings: KernelConfig, request: KernelConfig, shape: Shape, gpu: Gpu) -> list[Candidate]:
     """What a call would launch if these settings won; nothing if they cannot compute the shape."""
-    return selection.rank(request.replace(**settings.to_dict()), shape, gpu)[:1]
+    return selection.rank(with_settings(request, settings), shape, gpu)[:1]
+
+
+def _given_settings(config: KernelConfig, request: KernelConfig) -> KernelConfig:
+    """A candidate's settings. Its other fields, layouts aside, must agree with the request."""
+    settings = settings_of(config, request)
+    for name in config.to_dict().keys() - {*settings.to_dict(), *shortlist.LAYOUT_FIELDS}:
+        value, requested = getattr(config, name), getattr(request, name)
+        if (value or None) != requested:
+            raise ConfigError(
+                f"A candidate has {name}={spelling.shown(value)}, but the workload has "
+                f"{spelling.shown(requested)}. Candidates may differ only in how they compute."
+            )
+    return settings
 
 
 def _candidates(
@@ -79,10 +92,14 @@ def _candidates(
     # `choose` says why, if no kernel fits; otherwise it might answer with an earlier winner.
     default, *_ = selection.rank(request, shape, gpu) or [selection.choose(request, shape, gpu)]
     chosen = {default.resolved: default}
-    for settings in _promising(request, shape, gpu) if isinstance(wanted, int) else wanted:
+    if isinstance(wanted, int):
+        tried = _promising(request, shape, gpu)
+    else:
+        tried = (_given_settings(config, request) for config in wanted)
+    for settings in tried:
         if len(chosen) == wanted:
             break
-        for candidate in _served_by(settings_of(settings, request), request, shape, gpu):
+        for candidate in _served_by(settings, request, shape, gpu):
             chosen.setdefault(candidate.resolved, candidate)
     return tuple(chosen.values())
 

@@ -11,7 +11,7 @@ import functools
 import json
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +23,7 @@ from cutjit.codegen import shortlist
 from cutjit.codegen.config import HOW_FIELDS, KernelConfig, as_config
 from cutjit.codegen.family import Shape
 from cutjit.codegen.gpus import Gpu
-from cutjit.codegen.spelling import quoted
+from cutjit.codegen.spelling import quoted, shown
 from cutjit.errors import ConfigError
 
 VERSION = 1
@@ -71,6 +71,16 @@ def settings_of(config: KernelConfig, request: KernelConfig) -> KernelConfig:
     """The fields of `config` that decide only how fast `request` is served."""
     way = config.quantize_a if request.quantize_a and isinstance(config.quantize_a, str) else None
     return KernelConfig(quantize_a=way, **{name: getattr(config, name) for name in HOW_FIELDS})
+
+
+def with_settings(request: KernelConfig, tuned: KernelConfig) -> KernelConfig:
+    """The request with its open fields filled in. Raises `ConfigError` if it has fixed one otherwise."""
+    for name, fixed in settings_of(request, request).to_dict().items():
+        if tuned.to_dict().get(name, fixed) != fixed:
+            raise ConfigError(
+                f"{name}={shown(getattr(tuned, name))} is refused: the workload has fixed {name}."
+            )
+    return request.replace(**tuned.to_dict())
 
 
 def _name(gpu: Gpu) -> str:
@@ -128,21 +138,22 @@ def keep(gpu: Gpu, winner: Winner) -> None:
     forget()
 
 
+def _attached(attachments: Callable[[], Mapping[str, bytes]], name: str, place: object) -> list[Winner]:
+    data = attachments().get(name)
+    return parse(data, f"{name} in {place}") if data else []
+
+
 def _known(gpu: Gpu) -> list[Winner]:
     """The bundles' winners and the cache's, each overriding those before it. Bad files are only logged."""
-    name = _name(gpu)
-    readers = [
-        functools.partial(parse, data, f"{name} in {bundle.directory}")
-        for bundle in reversed(cache.bundles())
-        if (data := bundle.attachments().get(name))
-    ]
-    readers += [functools.partial(parse, data, name) for lent, data in _lent.get() if lent == name]
+    holders = [(bundle.attachments, str(bundle.root)) for bundle in reversed(cache.bundles())]
+    holders.append((lambda: dict(_lent.get()), "the bundle"))
+    readers = [functools.partial(_attached, attachments, _name(gpu), place) for attachments, place in holders]
     winners = []
     for read in (*readers, functools.partial(stored, path_of(gpu))):
         try:
             winners += read()
         except ConfigError as error:
-            _log.warning("cutjit: %s Until then it is ignored.", error)
+            _log.warning("cutjit: ignoring tuning results. %s", error)
     return winners
 
 
@@ -171,13 +182,15 @@ def winners_from(bundled: Mapping[str, bytes]) -> Iterator[None]:
 
 def attachments(gpus: Iterable[Gpu]) -> dict[str, bytes]:
     """The files that carry every winner known for these GPU models into a bundle, by name."""
-    return {_name(gpu): _text(winners) for gpu in gpus if (winners := _known(gpu))}
+    # Of repeats, the last is kept, since it is the one that holds.
+    known = {_name(gpu): dict.fromkeys(reversed(_known(gpu))) for gpu in gpus}
+    return {name: _text(reversed(winners)) for name, winners in known.items() if winners}
 
 
 @functools.lru_cache(maxsize=1024)
 def _applied(winner: Winner) -> KernelConfig | None:
-    config = winner.request.replace(**winner.settings.to_dict())
     try:
+        config = with_settings(winner.request, winner.settings)
         shortlist.shortlist(config)
     except ConfigError as error:
         _log.warning("cutjit: a tuned config is no longer legal, so tune again. %s", error)

@@ -1,0 +1,205 @@
+"""What is tuned, and how winners are kept and found. Timing itself is in tests/gpu."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import cutjit
+from cutjit import ConfigError, KernelConfig
+from cutjit.codegen.family import Shape
+from cutjit.codegen.gpus import GPUS
+from cutjit.runtime import selection, tuning_results
+from cutjit.runtime.manifest import read_manifest
+from cutjit.runtime.tuning import Trial, Tuning
+from cutjit.runtime.tuning_plan import plan
+from cutjit.runtime.tuning_results import Winner
+
+H100 = GPUS["H100-SXM"]
+VERSION_1 = (Path(__file__).parents[1] / "fixtures/tuning_v1.json").read_text()
+GEMV = {"op": "gemv", "a": "nvfp4", "b": "nvfp4", "out_dtype": "float16", "arch": "sm_90a"}
+GEMV |= {"a_scale_layout": "row_major", "b_scale_layout": "row_major"}
+TUNED_TILE = (128, 1, 256)
+
+
+@pytest.fixture(autouse=True)
+def tuning_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTJIT_CACHE_DIR", str(tmp_path))
+    (tmp_path / "tuning").mkdir()
+    return tmp_path / "tuning/H100-SXM.json"
+
+
+def selected_tile(m=4096, k=2048, gpu="H100-SXM", **fields):
+    return cutjit.select(GEMV | fields, m=m, k=k, gpu=gpu).config.tile
+
+
+def winner(first_m, last_m, tile, k=2048):
+    request = selection.described(KernelConfig(**GEMV))
+    return Winner(request, first_m, Shape(last_m, 1, k), KernelConfig(tile=tile), 5.0)
+
+
+def contests(candidates=None, **workload):
+    return plan(read_manifest(GEMV | {"m": 4096, "k": 2048} | workload), H100, candidates)
+
+
+def test_a_version_1_file_decides_its_own_shapes_and_no_others(tuning_file):
+    tuning_file.write_text(VERSION_1)
+    assert selected_tile(m=4096) == selected_tile(m=2049) == TUNED_TILE
+    for other in ({"m": 2048}, {"m": 4097}, {"k": 4096}, {"gpu": "H200"}, {"out_dtype": "float32"}):
+        assert selected_tile(**other) != TUNED_TILE
+    assert selected_tile(tile=(16, 1, 2048)) == (16, 1, 2048)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_by_an_editor_reads_the_same(tuning_file, encoding):
+    tuning_file.write_text(VERSION_1, encoding=encoding, newline="\r\n")
+    assert selected_tile() == TUNED_TILE
+
+
+def test_a_kept_winner_serves_this_process_and_later_ones_and_outlives_a_clear():
+    assert selected_tile() != TUNED_TILE
+    tuning_results.keep(H100, winner(4096, 4096, TUNED_TILE))
+    assert selected_tile() == TUNED_TILE
+    subprocess.run([sys.executable, "-m", "cutjit", "cache", "clear"], check=True, stdin=subprocess.DEVNULL)
+    tile = f"cutjit.select({GEMV}, m=4096, k=2048).config.tile"
+    program = f"import cutjit, sys; print({tile}, 'torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == f"{TUNED_TILE} False\n"
+
+
+def test_the_later_winner_holds_where_ranges_overlap(tuning_file):
+    for each in (winner(65, 128, (8, 1, 1024)), winner(1, 4096, (32, 1, 512)), winner(129, 256, TUNED_TILE)):
+        tuning_results.keep(H100, each)
+    assert [selected_tile(m) for m in (100, 200, 300)] == [(32, 1, 512), TUNED_TILE, (32, 1, 512)]
+    assert len(tuning_results.stored(tuning_file)) == 2
+
+
+def test_tuners_at_once_lose_no_winner(tuning_file):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda i: tuning_results.keep(H100, winner(1, 8, TUNED_TILE, 256 * i)), range(1, 9)))
+    assert len(tuning_results.stored(tuning_file)) == 8
+
+
+def test_winners_travel_in_a_bundle(tmp_path, monkeypatch, tuning_file):
+    tuning_file.write_text(VERSION_1)
+    attachments = tuning_results.attachments([H100, GPUS["B200"]])
+    assert list(attachments) == ["tuning/H100-SXM.json"]
+    cutjit.cache.write_bundle(tmp_path / "bundle", [], attachments)
+    monkeypatch.setenv("CUTJIT_CACHE_DIR", str(tmp_path / "elsewhere"))
+    assert selected_tile() != TUNED_TILE
+    with tuning_results.winners_from(attachments):
+        assert selected_tile() == TUNED_TILE
+    assert selected_tile() != TUNED_TILE
+    monkeypatch.setenv("CUTJIT_BUNDLES", str(tmp_path / "bundle"))
+    assert selected_tile() == TUNED_TILE
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        (VERSION_1[:100], "line 2"),
+        ("[]", "not a usable tuning file"),
+        ("[" * 100_000, "recursion"),
+        (VERSION_1.replace('"version": 1', '"version": 2'), "its version is 2"),
+        (VERSION_1.replace('"k": 2048', '"k": "2048"'), "not a whole number"),
+        (VERSION_1.replace('"n": 1, ', ""), "'n' is missing"),
+        (VERSION_1.replace('"settings": {', '"settings": {"nvcc_flags": ["-DX"], '), "may hold only"),
+        (VERSION_1.replace('"settings": {', '"settings": {"epilogue": "2 * acc", '), "may hold only"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_file_is_reported_ignored_and_never_overwritten(tuning_file, caplog, text, reason):
+    tuning_file.write_text(text)
+    assert selected_tile() != TUNED_TILE
+    assert str(tuning_file) in caplog.text and reason in caplog.text
+    with pytest.raises(ConfigError, match=reason):
+        tuning_results.keep(H100, winner(1, 8, TUNED_TILE))
+    assert tuning_file.read_text() == text
+
+
+def test_a_winner_that_is_no_longer_legal_gives_way_with_a_warning(tuning_file, caplog):
+    default = selected_tile(gpu="H200")
+    tuning_file.write_text(VERSION_1.replace("[128, 1, 256]", "[3, 1, 5]"))
+    assert selected_tile() == default
+    assert "tune again" in caplog.text
+
+
+def test_the_file_has_one_line_for_each_winner(tuning_file):
+    tuning_results.keep(H100, winner(1, 8, TUNED_TILE))
+    line = tuning_file.read_text().splitlines()[1]
+    assert json.loads(line)["settings"] == {"tile": list(TUNED_TILE)}
+
+
+def test_a_range_is_tuned_at_its_powers_of_two_and_its_end():
+    stretches = [(each.first_m, each.shape.m) for each in contests(1, m=["3..20", 100])]
+    assert stretches == [(3, 4), (5, 8), (9, 16), (17, 20), (100, 100)]
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        {},
+        {"op": "gemm", "m": 128, "n": 7168},
+        {"op": "gemm", "a": "bfloat16", "a_scale_layout": None, "quantize_a": True, "m": 16, "n": 2112},
+        {"op": "grouped_gemm", "m": 512, "n": 3072, "groups": 2},
+        {"op": "gemm", "a": "bf16", "b": "bf16", "a_scale_layout": None, "b_scale_layout": None, "n": 4096},
+    ],
+    ids=str,
+)
+def test_the_default_leads_distinct_candidates_and_each_would_be_used_if_it_won(workload):
+    (contest,) = contests(5, **workload)
+    extents = dataclasses.asdict(contest.shape)
+    kernels = [candidate.kernel for candidate in contest.candidates]
+    assert len(set(kernels)) == 5
+    assert kernels[0] == cutjit.select(contest.request, **extents)
+    for kernel in kernels:
+        settings = tuning_results.settings_of(kernel.config, contest.request)
+        tuning_results.keep(H100, Winner(contest.request, 1, contest.shape, settings, 1.0))
+        assert cutjit.select(contest.request, **extents) == kernel
+
+
+def test_a_workloads_own_fields_stay_fixed():
+    (contest,) = contests(schedule="gemv_mma")
+    assert {each.kernel.config.schedule for each in contest.candidates} == {"gemv_mma"}
+
+
+def test_given_candidates_join_the_default():
+    (contest,) = contests([{"tile": "128x1x256"}, cutjit.get_kernel(GEMV, tile=(8, 1, 8192))])
+    assert [each.kernel.config.tile for each in contest.candidates[1:]] == [TUNED_TILE, (8, 1, 8192)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"arch": "sm_100a"}, "nothing to tune"),
+        ({"candidates": [{"tile": "8x1x4096"}], "tile": "8x1x8192"}, "has fixed tile"),
+        ({"candidates": 0}, "candidates=0"),
+        ({"candidates": [{"tile": "3x1x5"}]}, "workload 1: tile=3x1x5 is refused"),
+        ({"candidates": [{"out_dtype": "float32"}]}, "out_dtype=float32"),
+    ],
+)
+def test_bad_requests_are_refused(arguments, message):
+    with pytest.raises(ConfigError, match=message):
+        contests(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("times_us", "best", "gain"),
+    [((10, 8, 9), 1, 1.25), ((10, 9.95), 0, 1), ((None, 9, 8), 2, None), ((None, None), None, None)],
+)
+def test_the_fastest_trial_wins_unless_it_beats_the_default_by_mere_noise(times_us, best, gain):
+    trials = tuple(Trial(KernelConfig(stages=i + 1), 1.0, time_us) for i, time_us in enumerate(times_us))
+    tuning = Tuning(KernelConfig(), Shape(1, 1, 1), trials)
+    assert (tuning.best, tuning.gain) == (None if best is None else trials[best], gain)
+
+
+def test_the_command_says_that_it_needs_a_gpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    manifest = tmp_path / "serve.json"
+    manifest.write_text(json.dumps({"workload": [GEMV | {"m": 8, "k": 256}]}))
+    done = subprocess.run([sys.executable, "-m", "cutjit", "tune", manifest], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "needs a GPU" in done.stderr and "Traceback" not in done.stderr
