@@ -1,0 +1,8 @@
+import pytest
+from documentation import pages_needing
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", pages_needing("build"), ids=str)
+def test_snippets_run(page, tmp_path):
+    page.run(tmp_path)
