@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -72,7 +74,9 @@ def prewarm(
     else:
         needs = prewarming.plan(file, gpu or (), allow_nvcc_flags)
         try:
-            report = prewarming.carry_out(needs, output, jobs, load=False, upload=upload, ray=ray)
+            # Ray prints its news of lost nodes to stdout, which is the report's.
+            with contextlib.redirect_stdout(sys.stderr):
+                report = prewarming.carry_out(needs, output, jobs, load=False, upload=upload, ray=ray)
         except KeyboardInterrupt:
             warn("Interrupted. The finished builds are kept; the same command resumes.")
             raise

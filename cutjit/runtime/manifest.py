@@ -44,6 +44,13 @@ class Workload:
     shapes: ShapeSet
     gpus: tuple[Gpu, ...]
 
+    def to_dict(self) -> dict[str, Any]:
+        """Known models stand in for `arch`, which would pin the entry, so that `--gpu` can replace them."""
+        fields = self.config.to_dict()
+        if names := [gpu.name for gpu in self.gpus if gpu.name in GPUS]:
+            fields = self.config.replace(arch=None).to_dict() | {"gpu": names}
+        return fields | self.shapes.to_dict()
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -52,17 +59,9 @@ class Manifest:
 
     def to_dict(self) -> dict[str, Any]:
         """A document that reads back as this manifest, with each entry naming its own target."""
-        workloads = [
-            workload.config.to_dict()
-            | ({"gpu": names} if (names := [gpu.name for gpu in workload.gpus if gpu.name in GPUS]) else {})
-            | workload.shapes.to_dict()
-            for workload in self.workloads
-        ]
-        return {
-            "version": VERSION,
-            "workload": workloads,
-            "kernel": [k.config.to_dict() for k in self.kernels],
-        }
+        workloads = [workload.to_dict() for workload in self.workloads]
+        kernels = [entry.config.to_dict() for entry in self.kernels]
+        return {"version": VERSION, "workload": workloads, "kernel": kernels}
 
 
 ManifestSource = str | os.PathLike[str] | Manifest | KernelConfig | Mapping[str, Any] | Iterable[Any]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cutjit import cache
+from cutjit.cache.sealed import DamagedError
 from cutjit.codegen import spelling
 from cutjit.errors import CutjitError
 from cutjit.runtime import prewarm_plan, tuning_results
@@ -31,8 +32,9 @@ class Plan:
 
 def bundle_at(source: ManifestSource) -> cache.Bundle | None:
     """The bundle that a source names, if it names a folder."""
-    is_folder = isinstance(source, str | os.PathLike) and Path(source).is_dir()
-    return cache.Bundle.open(Path(str(source))) if is_folder else None
+    if isinstance(source, str | os.PathLike) and Path(source).is_dir():
+        return cache.Bundle.open(source)
+    return None
 
 
 def _bundled_manifest(bundle: cache.Bundle, gpus: Sequence[str], allow_nvcc_flags: bool) -> Manifest:
@@ -70,8 +72,11 @@ def check(needs: Plan, bundle: cache.Bundle | None = None) -> PrewarmReport:
     held = [entry for each in ([bundle] if bundle else cache.bundles()) for entry in each.entries()]
 
     def status(kernel: Kernel) -> Status:
-        if bundle.read(kernel.key) if bundle else cache.lookup(kernel.recipe):
-            return "present"
+        try:
+            if bundle.read(kernel.key) if bundle else cache.lookup(kernel.recipe):
+                return "present"
+        except DamagedError:
+            return "damaged"
         is_stale = any(entry.config == kernel.recipe.config and entry.key != kernel.key for entry in held)
         return "out_of_date" if is_stale else "missing"
 

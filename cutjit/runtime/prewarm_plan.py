@@ -9,7 +9,7 @@ from cutjit.codegen.formats import BLOCK_FORMATS
 from cutjit.errors import ConfigError
 from cutjit.runtime import devices, selection
 from cutjit.runtime.kernel import Kernel, get_kernel, with_arch
-from cutjit.runtime.manifest import Manifest, Workload, errors_at
+from cutjit.runtime.manifest import KernelEntry, Manifest, Workload, errors_at
 
 MAX_SHAPES = 250_000
 """That selection is asked about: a range stands for the values of M at which the choice can change."""
@@ -74,7 +74,8 @@ def expand(manifest: Manifest) -> dict[Kernel, str]:
     """
     _check_size(manifest)
     places: dict[Kernel, str] = {}
-    for entry in (*manifest.kernels, *manifest.workloads):
+    entries: list[KernelEntry | Workload] = [*manifest.kernels, *manifest.workloads]
+    for entry in entries:
         with errors_at(entry.place):
             kernels = _launched_by(entry) if isinstance(entry, Workload) else get_kernel(entry.config).builds
             for kernel in kernels:

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from cutjit import cache, settings
+from cutjit.cache.jobs import BUILD_BYTES
 from cutjit.codegen.spelling import quoted
 from cutjit.errors import CompileError, ConfigError, CutjitError, ToolchainError
 
-_BUILD_MEMORY_BYTES = 4 << 30
 _RETRIES = 3
 """Of a build whose worker or node was lost. One that the compiler refused is not tried again."""
 _MOST_IN_FLIGHT = 256
@@ -36,8 +36,8 @@ class _RayCluster:
         self._stopped = threading.Event()
         # A task that asks for more memory than any node has would wait for ever.
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-        most_bytes = max((node.get("memory", 0) for node in nodes), default=_BUILD_MEMORY_BYTES)
-        needs = {"num_cpus": 1, "memory": int(min(most_bytes, _BUILD_MEMORY_BYTES))}
+        most_bytes = max((node.get("memory", 0) for node in nodes), default=BUILD_BYTES)
+        needs = {"num_cpus": 1, "memory": int(min(most_bytes, BUILD_BYTES))}
         self._task = ray.remote(max_retries=_RETRIES, **needs)(_build_on_worker)
 
     def concurrency(self, jobs: int | None) -> int:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.spelling import shown
 
-Status = Literal["present", "built", "failed", "missing", "out_of_date"]
+Status = Literal["present", "built", "failed", "missing", "damaged", "out_of_date"]
 
 
 def summary_of(config: KernelConfig) -> str:

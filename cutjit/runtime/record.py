@@ -35,7 +35,8 @@ def note_kernel(config: KernelConfig) -> None:
 def note_workload(config: KernelConfig, shape: Shape, gpu: Gpu) -> None:
     """Records a call that left the choice to selection. A fault is logged and never raised."""
     if shape.m and shape.n and shape.batch and shape.groups:
-        target = {"arch": gpu.arch} | ({"gpu": gpu.name} if gpu.name in GPUS else {})
+        arch = config.arch or gpu.arch
+        target = {"arch": arch} | ({"gpu": gpu.name} if gpu.name in GPUS and gpu.arch == arch else {})
         _note(config.to_dict() | target | dataclasses.asdict(shape), "workload")
 
 

@@ -1,0 +1,76 @@
+import random
+
+import pytest
+
+import cutjit
+from cutjit.codegen.family import Shape
+from cutjit.codegen.gpus import GPUS
+from cutjit.runtime import prewarm, prewarm_plan, selection, tuning_results
+
+LINEAR = {"op": "gemm", "a": "bfloat16", "b": "nvfp4"}
+EXTENTS = {"n": 2880, "k": 2880}
+
+
+def needed(entry):
+    return set(prewarm.plan(entry).places)
+
+
+@pytest.mark.parametrize(
+    ("fields", "gpu"),
+    [
+        (LINEAR, "H100-SXM"),
+        (LINEAR | {"quantize_a": True}, "H100-PCIe"),
+        (LINEAR | {"quantize_a": True, "epilogue": "acc + bias"}, "B200"),
+        ({"op": "gemm", "a": "mxfp4", "b": "mxfp4", "b_layout": "aiter"}, "RTX-5090"),
+    ],
+)
+def test_a_workload_covers_every_call_in_its_range(fields, gpu):
+    kernels = needed(fields | EXTENTS | {"m": "3..3000", "gpu": gpu})
+    for m in [*range(3, 70), *random.Random(0).sample(range(70, 3000), 100), 3000]:
+        for layout in (None, "row_major"):
+            layouts = {f"{name}_scale_layout": layout for name in "ab" if fields[name] != "bfloat16"}
+            config = cutjit.KernelConfig(**fields, **layouts)
+            assert kernels >= set(selection.choose(config, Shape(m, **EXTENTS), GPUS[gpu]).builds)
+
+
+def test_helpers_are_included():
+    kernels = needed(LINEAR | EXTENTS | {"m": 512, "quantize_a": "separate", "gpu": "B200"})
+    assert {(kernel.config.op, kernel.config.a) for kernel in kernels} == {
+        ("gemm", "nvfp4"),
+        ("quantize", "bfloat16"),
+        ("quantize", "nvfp4"),
+    }
+
+
+def test_one_call_needs_only_its_kernel():
+    fields = LINEAR | EXTENTS | {"m": 64, "gpu": "H200", "b_scale_layout": "128x4"}
+    assert needed(fields) == {cutjit.select(**fields)}
+
+
+def test_a_winner_for_part_of_the_range_is_built_and_bundled(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTJIT_CACHE_DIR", str(tmp_path))
+    request = selection.described(cutjit.KernelConfig(**LINEAR, arch="sm_90a"))
+    shape, gpu = Shape(1008, **EXTENTS), GPUS["H200"]
+    workload = LINEAR | EXTENTS | {"m": "900..1100", "gpu": gpu.name}
+    untuned = needed(workload)
+    dark_horse = next(
+        each.kernel for each in selection.rank(request, shape, gpu) if each.kernel not in untuned
+    )
+    settings = tuning_results.settings_of(dark_horse.config, request)
+    tuning_results.keep(gpu, tuning_results.Winner(request, shape.m, shape, settings, time_us=1.0))
+    assert needed(workload) == untuned | {dark_horse}
+    assert "tuning/H200.json" in prewarm.plan(workload).attachments
+
+
+def test_an_illegal_entry_is_named_before_anything_is_built(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTJIT_CACHE_DIR", str(tmp_path))
+    legal = {"op": "gemm", "a": "nvfp4", "b": "nvfp4"}
+    with pytest.raises(cutjit.ConfigError, match="kernel 2: tile=7x7x7 is refused"):
+        cutjit.prewarm({"arch": "sm_100a", "kernel": [legal, legal | {"tile": "7x7x7"}]})
+    assert not list(tmp_path.iterdir())
+
+
+def test_too_many_shapes_are_refused_before_selection_runs(monkeypatch):
+    monkeypatch.delattr(selection, "choose")
+    with pytest.raises(cutjit.ConfigError, match=f"limit is {prewarm_plan.MAX_SHAPES}"):
+        needed(LINEAR | {"m": "1..2000000000", "n": list(range(8, 8000, 8)), "k": 64, "arch": "sm_90a"})
