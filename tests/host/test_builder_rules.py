@@ -28,7 +28,11 @@ RTX = {**B200, "arch": "sm_120a", "schedule": "cooperative"}
         (HOPPER, {"swizzle": 3}, ["swizzle=3", "power of two"]),
         (HOPPER, {"b_layout": "column_major", "tile": "128x72x64"}, ["column-major", "128x64x64"]),
         (HOPPER, {"a_scale_layout": "128x4"}, ["a_scale_layout", "does not apply"]),
-        (HOPPER, {"op": "grouped_gemm", "a_layout": "column_major"}, ["a_layout", "any row"]),
+        (
+            HOPPER,
+            {"op": "grouped_gemm", "grouping": "offsets", "a_layout": "column_major"},
+            ["a_layout", "any row"],
+        ),
         (HOPPER, {"op": "grouped_gemm", "swizzle": 2}, ["swizzle=2", "does not apply"]),
         (HOPPER_FP8, {"a_layout": "column_major"}, ["K contiguous"]),
         (HOPPER_FP8, {"tile": "128x256x128"}, ["registers", "128x208x128"]),

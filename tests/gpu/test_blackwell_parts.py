@@ -1,0 +1,94 @@
+"""The parts of the Blackwell kernels that no Hopper config uses, grafted onto a Hopper kernel to be run."""
+
+import ctypes
+import dataclasses
+import itertools
+
+import pytest
+import torch
+
+import cutjit
+from cutjit import cache
+from cutjit.codegen.render import TEMPLATES
+from cutjit.runtime import abi, layouts
+
+RETILE = """
+#include "builder/scale_tiles.cuh"
+
+__global__ void retile(builder::ScaleTiles tiles, uint32_t const* from, int first, int rows, uint32_t* to) {
+  builder::retile_scales(tiles, from, first, rows, to);
+}
+
+CUTJIT_EXPORT int64_t retile_group(int across, void* from, int first, int rows, int group, void* to) {
+  builder::ScaleTiles const tiles{across};
+  int64_t const word = tiles.first_word(first, group);
+  if (to) retile<<<3, 64>>>(tiles, static_cast<uint32_t*>(from), first, rows, static_cast<uint32_t*>(to) + word);
+  return 4 * word;
+}
+"""
+
+
+def grafted_recipe():
+    kernel = cutjit.get_kernel(
+        op="gemm", a="bf16", b="bf16", out_dtype="fp32", arch="sm_90a", tile=(128, 64, 64), stages=4
+    )
+    source = kernel.source.replace("epilogue::fusion::Sm90AccFetch", "builder::ScaledAccumulator<128, 64>")
+    assert source != kernel.source
+    name = "builder/scale_tiles.cuh"
+    headers = {**kernel.recipe.headers, name: (TEMPLATES / name).read_text()}
+    return dataclasses.replace(kernel.recipe, source=source + RETILE, headers=headers)
+
+
+@pytest.fixture(scope="module")
+def library():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    return cache.load(cache.obtain(grafted_recipe()))
+
+
+@pytest.mark.parametrize(
+    ("a_extents", "b_extents"),
+    [(None, None), ((1, 1), (2, 72)), ((2, 130), (2, 1)), ((1, 130), None)],
+    ids=str,
+)
+def test_global_scales_of_every_kind_reach_their_elements(library, a_extents, b_extents):
+    batch, m, n, k = 2, 130, 72, 64
+    generator = torch.Generator("cuda").manual_seed(0)
+
+    def integers(*extents):
+        return torch.randint(1, 9, extents, generator=generator, device="cuda").float()
+
+    def operand(rows, extents):
+        data = integers(batch, rows, k).bfloat16()
+        scale = (integers(*extents) if extents else torch.tensor(3.0, device="cuda")).expand(batch, rows)
+        scale_strides = abi.Strides(4 * scale.stride(1), 4 * scale.stride(0))
+        strides = abi.OperandStrides(abi.Strides(2 * k, 2 * k * rows), global_scale=scale_strides)
+        return data, scale, strides, (data.data_ptr(), 0, scale.data_ptr() if extents else 0, 3.0)
+
+    a, a_scale, a_strides, a_arguments = operand(m, a_extents)
+    b, b_scale, b_strides, b_arguments = operand(n, b_extents)
+    out = torch.zeros(batch, m, n, device="cuda")
+    problem = abi.Problem(m, n, k, batch, a_strides, b_strides, d=abi.Strides(4 * n, 4 * n * m), sm_count=4)
+    arguments = abi.Arguments(*a_arguments, *b_arguments, d=out.data_ptr())
+    assert abi.bind(library).launch(problem.pack(), arguments.pack(), 1, 0, 0) is None
+    assert torch.equal(out.double(), a.double() @ b.double().mT * a_scale[:, :, None] * b_scale[:, None, :])
+
+
+def test_each_group_gets_its_scales_in_tiles_of_its_own(library):
+    ends, columns = [0, 1, 128, 257, 257, 511, 900], 12
+    number, address = ctypes.c_int, ctypes.c_void_p
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, number, address, number, number, number, address)
+    retile = signature(("retile_group", library))
+    scales = torch.randint(1, 256, (ends[-1], columns), dtype=torch.uint8, device="cuda")
+    stored = layouts.scales_to("128x4", scales)
+    size_bytes = retile(columns // 4, None, ends[-1], 0, len(ends), None)
+    workspace = torch.ones(size_bytes, dtype=torch.uint8, device="cuda")
+    spans = list(itertools.pairwise([0, *ends]))
+    starts = [
+        retile(columns // 4, stored.data_ptr(), first, end - first, group, workspace.data_ptr())
+        for group, (first, end) in enumerate(spans)
+    ]
+    for start, (first, end) in zip(starts, spans, strict=True):
+        if end > first:
+            expected = layouts.scales_to("128x4", scales[first:end]).flatten()
+            assert torch.equal(workspace[start : start + len(expected)], expected), (first, end)
