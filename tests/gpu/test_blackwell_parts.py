@@ -19,10 +19,10 @@ __global__ void retile(builder::ScaleTiles tiles, uint32_t const* from, int firs
   builder::retile_scales(tiles, from, first, rows, to);
 }
 
-CUTJIT_EXPORT int64_t retile_group(int across, void* from, int first, int rows, int group, void* to) {
+CUTJIT_EXPORT int64_t retile_group(int across, uint32_t* from, int first, int rows, int group, uint32_t* to) {
   builder::ScaleTiles const tiles{across};
   int64_t const word = tiles.first_word(first, group);
-  if (to) retile<<<3, 64>>>(tiles, static_cast<uint32_t*>(from), first, rows, static_cast<uint32_t*>(to) + word);
+  if (to) retile<<<3, 64>>>(tiles, from, first, rows, to + word);
   return 4 * word;
 }
 """
