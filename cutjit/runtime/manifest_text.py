@@ -39,8 +39,7 @@ def read_text(path: Path) -> str:
 
 
 def is_json(text: str, path: Path) -> bool:
-    """The contents decide, and the file's name only where there are none."""
-    return bool(_JSON_START.match(text)) if text.strip() else path.suffix.lower() == ".json"
+    return path.suffix.lower() == ".json" or bool(_JSON_START.match(text))
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -52,19 +51,34 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
+def _number(text: str) -> int | float:
+    """Programs that have only floats write 128 as 128.0."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+def _offending_line(text: str, error: ValueError) -> str:
+    place = re.search(r"line (\d+),? column", str(error))
+    lines = text.split("\n")[int(place[1]) - 1 :] if place else []
+    return f" The line is {quoted(lines[0].strip())}." if lines else ""
+
+
 def parse_text(text: str, path: Path) -> Any:
     """The tables and lists that a manifest's text holds."""
+    # What is copied from a web page may have no-break spaces.
+    text = text.replace("\u00a0", " ")
     if not text.strip():
         return {}
     syntax = "JSON" if is_json(text, path) else "TOML"
     try:
-        return (
-            json.loads(text, object_pairs_hook=_without_repeats) if syntax == "JSON" else tomllib.loads(text)
-        )
+        if syntax == "JSON":
+            return json.loads(text, object_pairs_hook=_without_repeats, parse_float=_number)
+        return tomllib.loads(text, parse_float=_number)
     except RecursionError:
         raise ConfigError(f"{path}: the manifest's brackets nest too deeply.") from None
     except ValueError as error:
-        raise ConfigError(f"{path}: the manifest is not valid {syntax}: {error}.") from None
+        line = _offending_line(text, error)
+        raise ConfigError(f"{path}: the manifest is not valid {syntax}: {error}.{line}") from None
 
 
 def toml_text(document: Mapping[str, Any]) -> str:
