@@ -8,6 +8,7 @@ from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.formats import BLOCK_FORMATS
 from cutjit.errors import ConfigError
 from cutjit.runtime import devices, selection
+from cutjit.runtime.fit import Fit
 from cutjit.runtime.kernel import Kernel, get_kernel, with_arch
 from cutjit.runtime.manifest import KernelEntry, Manifest, Workload, errors_at
 
@@ -67,6 +68,12 @@ def _launched_by(workload: Workload) -> Iterator[Kernel]:
                 yield from chosen.builds
 
 
+def _builds_of(entry: KernelEntry) -> tuple[Kernel, ...]:
+    """The kernel, and the helpers of a call whose operands have the config's own layouts."""
+    kernel = get_kernel(entry.config)
+    return selection.Candidate(kernel.resolved, kernel.config, Fit(frozenset(), {}), estimate_us=0).builds
+
+
 def expand(manifest: Manifest) -> dict[Kernel, str]:
     """One kernel for each library, helpers included, with the place of the first entry that needs it.
 
@@ -77,7 +84,7 @@ def expand(manifest: Manifest) -> dict[Kernel, str]:
     entries: list[KernelEntry | Workload] = [*manifest.kernels, *manifest.workloads]
     for entry in entries:
         with errors_at(entry.place):
-            kernels = _launched_by(entry) if isinstance(entry, Workload) else get_kernel(entry.config).builds
+            kernels = _launched_by(entry) if isinstance(entry, Workload) else _builds_of(entry)
             for kernel in kernels:
                 places.setdefault(kernel, entry.place)
             if len(places) > MAX_KERNELS:

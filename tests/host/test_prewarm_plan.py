@@ -42,6 +42,11 @@ def test_helpers_are_included():
     }
 
 
+def test_a_fused_kernel_brings_the_one_that_finds_its_global_scale():
+    kernels = needed(LINEAR | {"quantize_a": "fused", "arch": "sm_90a"})
+    assert sorted(kernel.config.op for kernel in kernels) == ["gemm", "quantize"]
+
+
 def test_one_call_needs_only_its_kernel():
     fields = LINEAR | EXTENTS | {"m": 64, "gpu": "H200", "b_scale_layout": "128x4"}
     assert needed(fields) == {cutjit.select(**fields)}
