@@ -1,7 +1,8 @@
 """Builds, checks and times one case's contenders."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -12,7 +13,9 @@ from benchmarks import floor, ours, peers
 from benchmarks.contender import Contender
 from benchmarks.results import Lineup, Result, Run
 from benchmarks.suites import Case
-from cutjit.runtime import timing
+from cutjit.runtime import devices, timing, tuning_plan
+from cutjit.runtime.manifest import read_manifest
+from cutjit.runtime.prewarm_builds import build_all
 from cutjit.runtime.probes import make_probe
 
 
@@ -61,19 +64,23 @@ def measure(case: Case, lineup: Lineup) -> Result:
     return Result(case, list(runs.values()), floor.arithmetic_us(case))
 
 
-def build(cases: Iterable[Case], lineup: Lineup, jobs: int) -> list[tuple[Case, Run]]:
+def build(cases: Sequence[Case], lineup: Lineup, jobs: int) -> list[tuple[Case, Run]]:
     """Makes each contender's first call, `jobs` at a time, to fill the caches. Returns the failures."""
 
     def call_once(run: Run, call: timing.Call) -> None:
         with _noting_failure(run):
             call()
 
+    if lineup.tune:
+        workloads = read_manifest([case.workload() for case in cases])
+        contests = tuning_plan.plan(workloads, devices.current_gpu())
+        build_all([kernel for contest in contests for kernel in contest.builds], jobs)
     runs = []
     with ThreadPoolExecutor(jobs) as pool:
         for case in cases:
-            for run, make in _entrants(case, lineup):
+            for run, make in _entrants(case, dataclasses.replace(lineup, tune=False)):
                 runs.append((case, run))
-                if run.role != "floor" or case is runs[0][0]:
+                if run.role != "floor" or case is cases[0]:
                     with _noting_failure(run):
                         pool.submit(call_once, run, make().calls[0])
     return [(case, run) for case, run in runs if run.failure]

@@ -40,6 +40,8 @@ def operation(case: Case, probe: Probe, config: dict[str, Any] | None = None) ->
 def tuned(case: Case, probe: Probe) -> Contender:
     """The operation with the config that tuning finds. The winner is not kept."""
     (tuning,) = cutjit.tune(case.workload(), keep=False)
+    if tuning.best is None:
+        raise WrongResultError(f"every candidate failed, the first thus: {tuning.trials[0].failure}")
     return operation(case, probe, tuning.best.config.to_dict())
 
 

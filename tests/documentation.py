@@ -63,10 +63,15 @@ class Page:
             else None
         )
 
-    def run(self, folder):
+    def save_files(self, folder):
         for block in self.blocks:
             if block.note.startswith("file:"):
-                (folder / block.note.removeprefix("file:").strip()).write_text(block.text)
+                path = folder / block.note.removeprefix("file:").strip()
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(block.text)
+
+    def run(self, folder):
+        self.save_files(folder)
         script = folder / f"{self.path.stem}_md.py"
         script.write_text(self.program)
         search_path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
