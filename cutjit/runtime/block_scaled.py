@@ -15,13 +15,12 @@ from cutjit.codegen import spelling
 from cutjit.codegen.formats import BLOCK_FORMATS
 from cutjit.errors import OperandError
 from cutjit.runtime import layouts, quantize_torch, relayout
-from cutjit.runtime.fit import AMPLE_ALIGNMENT_BYTES
 
 GlobalScale = float | torch.Tensor
 
 _FP32_MAX = torch.finfo(torch.float32).max
 _DATA_DTYPES = {4: torch.float4_e2m1fn_x2, 8: torch.float8_e4m3fn}
-_SCALE_DTYPES = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.float8_e8m0fnu, "mxfp8": torch.float8_e8m0fnu}
+SCALE_DTYPES = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.float8_e8m0fnu, "mxfp8": torch.float8_e8m0fnu}
 _block_format = spelling.one_of(BLOCK_FORMATS)
 
 
@@ -47,11 +46,7 @@ def read_global_scale(value: Any, leading: tuple[int, ...], device: torch.device
     if type(value) is float and abs(value) <= _FP32_MAX:
         return value
     if not isinstance(value, torch.Tensor):
-        if (
-            isinstance(value, bool)
-            or not isinstance(value, numbers.Real)
-            or not abs(float(value)) <= _FP32_MAX
-        ):
+        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) <= _FP32_MAX:
             raise OperandError(
                 f"global_scale={spelling.quoted(value)} is neither a tensor nor a finite float32 number."
             )
@@ -180,7 +175,7 @@ class BlockScaled:
         scale_layout, data_layout = read_scale_layout(scale_layout), read_data_layout(data_layout)
         bits, block = BLOCK_FORMATS[format].element_bits, BLOCK_FORMATS[format].block
         data = _as_bytes("data", data, format, _DATA_DTYPES[bits])
-        scales = _as_bytes("scales", scales, format, _SCALE_DTYPES[format])
+        scales = _as_bytes("scales", scales, format, SCALE_DTYPES[format])
         if not 1 <= data.ndim <= 3:
             raise OperandError(f"data has shape {list(data.shape)}; it must have 1 to 3 dimensions, K last.")
         if scales.device != data.device:
@@ -338,14 +333,6 @@ class BlockScaled:
             return self
         layouts.check_data_layout(data_layout, self.format, self.shape)
         return self.with_parts(relayout.convert(self.parts, self.format, data_layout, scale_layout))
-
-    def repacked(self) -> BlockScaled:
-        """The same values and layouts, dense and aligned, with zeros in the scales' padding."""
-        data = self.data
-        if data.data_ptr() % AMPLE_ALIGNMENT_BYTES or not data.is_contiguous():
-            data = data.clone(memory_format=torch.contiguous_format)
-        plain = relayout.with_torch(self.parts, self.format, self.data_layout, "row_major").scales
-        return self._with(data, layouts.scales_to(self.scale_layout, plain).contiguous(), self.global_scale)
 
 
 @functools.lru_cache(maxsize=4096)
