@@ -1,0 +1,264 @@
+"""A linear layer whose weights stay in four bits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+
+from cutjit.codegen.formats import BLOCK_FORMATS, FP4_FORMATS
+from cutjit.errors import ConfigError, OperandError
+from cutjit.runtime import gradients, relayout
+from cutjit.runtime.block_scaled import SCALE_DTYPES, BlockScaled, read_format
+from cutjit.runtime.operations import gemm
+from cutjit.runtime.quantize import prepared_layouts, quantize
+
+_PACKED_BUFFERS = ("weight_packed", "weight_scale", "weight_scale_2", "input_scale")
+
+
+def read_weight_format(value: Any) -> str:
+    format = read_format(value)
+    if format not in FP4_FORMATS:
+        raise ConfigError(f"format={format} is refused: a Linear holds {' or '.join(FP4_FORMATS)} weights.")
+    return format
+
+
+def _in_layouts(weight: BlockScaled, data_layout: str, scale_layout: str) -> BlockScaled:
+    # This happens once for a layer, so torch does it: loading and saving then need no kernel to be built.
+    return weight.with_parts(relayout.with_torch(weight.parts, weight.format, data_layout, scale_layout))
+
+
+class Linear(torch.nn.Module):
+    """`x @ weight.T + bias` for NVFP4 or MXFP4 weights, with any leading dimensions. For inference only.
+
+    On a GPU it is one `cutjit.gemm` of float16 or bfloat16 activations, which `quantize_a` first quantises
+    to the weights' format. On the CPU it decodes the weights at every call, which is exact and slow.
+
+    A new layer's weights are zeros: load a state dict, or use `from_weight` or `quantize_model`. `dtype` is
+    that of the bias. The state dict is row-major, under ModelOpt's names: `weight`, `weight_scale`, and for
+    NVFP4 the global scales `weight_scale_2` and, if there is one, `input_scale`.
+    """
+
+    weight_packed: torch.Tensor
+    weight_scale: torch.Tensor
+    weight_scale_2: torch.Tensor | None
+    input_scale: torch.Tensor | None
+    """The global scale of quantised NVFP4 activations. Without one, it is computed at every call."""
+    bias: torch.nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        format: str = "nvfp4",
+        quantize_a: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.format = read_weight_format(format)
+        block = BLOCK_FORMATS[self.format].block
+        if in_features % block or min(in_features, out_features) < 0:
+            raise OperandError(
+                f"A {self.format} layer cannot have in_features={in_features}, out_features={out_features}: "
+                f"neither may be negative, and in_features must be a multiple of {block}."
+            )
+        self.in_features, self.out_features, self.quantize_a = in_features, out_features, quantize_a
+        for name in _PACKED_BUFFERS:
+            self.register_buffer(name, None, persistent=False)
+        data, scales = (
+            torch.zeros(out_features, in_features // divisor, dtype=torch.uint8, device=device)
+            for divisor in (2, block)
+        )
+        self._hold(BlockScaled(data, scales, self.format))
+        zeros = torch.zeros(out_features, dtype=dtype, device=device)
+        self.register_parameter("bias", torch.nn.Parameter(zeros, requires_grad=False) if bias else None)
+
+    @classmethod
+    def from_weight(
+        cls,
+        weight: BlockScaled,
+        bias: torch.Tensor | None = None,
+        *,
+        quantize_a: bool = False,
+        input_scale: float | torch.Tensor | None = None,
+    ) -> Self:
+        """A layer with these weights, [out_features, in_features], on their device, not requantised."""
+        if not isinstance(weight, BlockScaled) or weight.ndim != 2:
+            found = repr(weight) if isinstance(weight, BlockScaled) else f"a {type(weight).__name__}"
+            raise OperandError(f"weight must be a BlockScaled matrix, from cutjit.quantize, not {found}.")
+        rows, k = weight.shape
+        if bias is not None and bias.shape != (rows,):
+            raise OperandError(f"bias has shape {list(bias.shape)}, but {weight!r} needs [{rows}].")
+        layer = cls(k, rows, False, format=weight.format, quantize_a=quantize_a, device="meta")
+        layer._hold(weight)
+        layer.input_scale = layer._read_input_scale(input_scale)
+        if bias is not None:
+            layer.bias = torch.nn.Parameter(bias.detach().to(weight.device), requires_grad=False)
+        return layer
+
+    def _read_input_scale(self, value: float | torch.Tensor | None) -> torch.Tensor | None:
+        if value is None:
+            return None
+        scale = torch.as_tensor(value).detach().to(self.weight_packed.device, torch.float32, copy=True)
+        if self.format != "nvfp4" or scale.numel() != 1:
+            raise OperandError(
+                f"input_scale is one number, for nvfp4 only; this {self.format} layer got {scale.numel()}."
+            )
+        return scale.reshape(())
+
+    def _hold(self, weight: BlockScaled) -> None:
+        """Makes `weight` the layer's; on a GPU, in the layouts that its products read fastest."""
+        if weight.device.type == "cuda":
+            data_layout, scale_layout = prepared_layouts(self.format, self.in_features)
+            weight = _in_layouts(weight, "row_major" if self.quantize_a else data_layout, scale_layout)
+        self.weight_packed, self.weight_scale = weight.data, weight.scales
+        if self.format == "nvfp4":
+            self.weight_scale_2 = torch.as_tensor(
+                weight.global_scale, dtype=torch.float32, device=weight.device
+            )
+        self._data_layout, self._scale_layout = weight.data_layout, weight.scale_layout
+        self._weight = self._wrap_buffers()
+
+    def _wrap_buffers(self) -> BlockScaled:
+        return BlockScaled(
+            self.weight_packed,
+            self.weight_scale,
+            self.format,
+            scale_layout=self._scale_layout,
+            data_layout=self._data_layout,
+            global_scale=self.weight_scale_2,
+        )
+
+    @property
+    def weight(self) -> BlockScaled:
+        """The weights, as a view of the layer's buffers."""
+        # A traced graph must read the buffers themselves, or CUDA graphs would copy them at every replay.
+        if torch.compiler.is_compiling():
+            return self._wrap_buffers()
+        weight, buffers = self._weight, self._buffers
+        factor = buffers["weight_scale_2"]
+        if (
+            weight.data is not buffers["weight_packed"]
+            or weight.scales is not buffers["weight_scale"]
+            or (factor is not None and weight.global_scale is not factor)
+        ):
+            weight = self._weight = self._wrap_buffers()
+        return weight
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if x.ndim == 0 or x.shape[-1] != self.in_features:
+            raise OperandError(f"x has shape {list(x.shape)}, but in_features is {self.in_features}.")
+        device_type = x.device.type
+        if device_type != "meta" and torch.is_autocast_enabled(device_type):
+            x = x.to(torch.get_autocast_dtype(device_type))
+        bias = self.bias
+        if bias is not None and bias.dtype != x.dtype:
+            bias = bias.to(x.dtype)
+        rows = x if x.ndim == 2 else x.reshape(x.shape[:-1].numel(), self.in_features)
+        y = self._on_gpu(rows, bias) if device_type == "cuda" else self._decoded(rows, bias)
+        return y if x.ndim == 2 else y.view(*x.shape[:-1], self.out_features)
+
+    def _on_gpu(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if x.dtype != torch.bfloat16 and x.dtype != torch.float16:
+            raise OperandError(
+                f"A cutjit Linear takes bfloat16 or float16 activations on a GPU, not {x.dtype}. Cast the "
+                "model with .bfloat16(), which leaves its packed weights alone, or use torch.autocast."
+            )
+        if self.quantize_a:
+            return gemm(x, self.weight, bias=bias, quantize_a=True, a_global_scale=self.input_scale)
+        return gemm(x, self.weight, bias=bias)
+
+    def _decoded(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        weight = self.weight
+        if weight.device != x.device:
+            raise OperandError(f"x is on {x.device} and the layer on {weight.device}; move one of them.")
+        values = x.float()
+        if self.quantize_a:
+            rounded = quantize(x, self.format, global_scale=self.input_scale).dequantize()
+            values = gradients.refused(lambda: [rounded], [{"a": x}])[0]
+        with torch.autocast("cpu", enabled=False):
+            y = values @ weight.dequantize().T
+        return (y if bias is None else y + bias).to(x.dtype)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, format={self.format}, quantize_a={self.quantize_a}"
+        )
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        packed = [self._buffers[name] for name in _PACKED_BUFFERS]
+
+        def keeping_packed_dtypes(tensor: torch.Tensor) -> torch.Tensor:
+            result = fn(tensor)
+            is_cast = result.dtype != tensor.dtype and any(tensor is buffer for buffer in packed)
+            return tensor.to(result.device) if is_cast else result
+
+        super()._apply(keeping_packed_dtypes, recurse)  # type: ignore[no-untyped-call]
+        self._hold(self._wrap_buffers())
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        plain = _in_layouts(self.weight, "row_major", "row_major")
+        scales = plain.scales.view(SCALE_DTYPES["nvfp4"]) if self.format == "nvfp4" else plain.scales
+        tensors = {"weight": plain.data, "weight_scale": scales}
+        for name, tensor in (tensors | {name: self._buffers[name] for name in _PACKED_BUFFERS[2:]}).items():
+            if tensor is not None:
+                destination[prefix + name] = tensor.detach().contiguous()
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        others = dict(state_dict)
+        names = ["weight", "weight_scale", *(["weight_scale_2"] if self.format == "nvfp4" else [])]
+        found = {name: others.pop(prefix + name) for name in names if prefix + name in others}
+        input_scale = others.pop(prefix + "input_scale", None)
+        missing_keys += [prefix + name for name in names if name not in found]
+        try:
+            if len(found) == len(names):
+                self._load_weight(found, input_scale, local_metadata.get("assign_to_params_buffers", False))
+            elif found:
+                raise OperandError(f"{', '.join(names)} load only together; quantise plain weights first.")
+        except OperandError as error:
+            error_msgs.append(f"{prefix}weight: {error}")
+        super()._load_from_state_dict(  # type: ignore[no-untyped-call]
+            others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def _load_weight(self, found: dict[str, Any], input_scale: Any, assigns: bool) -> None:
+        factor = found.get("weight_scale_2")
+        weight = BlockScaled(found["weight"], found["weight_scale"], self.format, global_scale=factor)
+        held = self.weight
+        if weight.shape != held.shape:
+            raise OperandError(f"the weights have shape {list(weight.shape)}, not {list(held.shape)}.")
+        if assigns:
+            self._hold(weight)
+            self.input_scale = self._read_input_scale(input_scale)
+            return
+        if held.device.type == "meta" and weight.device.type != "meta":
+            raise OperandError("the layer is on the meta device; pass assign=True, or call to_empty first.")
+        input_scale = self._read_input_scale(input_scale)
+        weight = _in_layouts(weight.to(held.device), self._data_layout, self._scale_layout)
+        values = (weight.data, weight.scales, None if factor is None else weight.global_scale, input_scale)
+        for name, value in zip(_PACKED_BUFFERS, values, strict=True):
+            self._overwrite(name, value)
+
+    def _overwrite(self, name: str, value: Any) -> None:
+        """Writes into a buffer where there is room, so that captured graphs see the new values."""
+        buffer = self._buffers[name]
+        if buffer is not None and value is not None and buffer.shape == value.shape:
+            buffer.copy_(value)
+        else:
+            setattr(self, name, None if value is None else value.clone())
