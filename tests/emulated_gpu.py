@@ -148,6 +148,7 @@ class EmulatedGpu:
         monkeypatch.setattr(reference, "DEVICE", "cpu")
         monkeypatch.setattr(devices, "_properties", lambda index: self.properties)
         monkeypatch.setattr(devices, "gpu_of", lambda index: devices.describe(*self.properties))
+        monkeypatch.setattr(devices, "current_gpu", lambda: devices.gpu_of(0))
         monkeypatch.setattr(operands, "device_of", lambda tensors: torch.device("cpu", 0))
         monkeypatch.setattr(libraries, "entry_points", self.entry_points)
         monkeypatch.setattr(plans, "_plans", type(plans._plans)())

@@ -350,7 +350,7 @@ def assert_matches(actual, expected):
     if wrong.any():
         where = wrong.nonzero()
         lines = [
-            f"  {list(i)}: got {got[i].item():.8g}, expected {values[i].item():.8g} +- {allowed[i].item():.3g}"
+            f"  {list(i)}: got {got[i]:.8g}, expected {values[i]:.8g} +- {allowed[i]:.3g}"
             for i in map(tuple, where[:: max(len(where) // 6, 1)].tolist())
         ]
         raise AssertionError(

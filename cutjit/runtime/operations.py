@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, Unpack, overload
 
 import torch
+from torch.compiler import is_compiling
 
 from cutjit.codegen.config import KernelConfig, as_config
 from cutjit.errors import OperandError
-from cutjit.runtime import plans
+from cutjit.runtime import operators, quantize_kernel
 from cutjit.runtime.block_scaled import BlockScaled
+from cutjit.runtime.dispatch import dispatch
 from cutjit.runtime.kernel import ConfigLike, Kernel
-from cutjit.runtime.operands import FACTORS, Values
 from cutjit.runtime.requests import Request
 
 Matrix = torch.Tensor | BlockScaled
@@ -31,46 +32,25 @@ class Operands(TypedDict, total=False):
     a_global_scale: Factor | None
 
 
-def _groups(a: Any, b: Any, out: Any, operands: Mapping[str, Any]) -> list[Values]:
-    """Each group's operands, from a list for each operand. One factor may serve all groups."""
-    groups: list[dict[str, Any]] = [{} for _ in a]
-    for name, given in {"a": a, "b": b, "out": out, **operands}.items():
-        if given is None and name != "b":
-            continue
-        is_list = isinstance(given, list | tuple)
-        if not (len(given) == len(a) if is_list else name in FACTORS):
-            found = f"{len(given)} items" if is_list else f"a {type(given).__name__}"
-            raise OperandError(f"a is a list of {len(a)} groups, so {name} must be too, but it is {found}.")
-        for index, values in enumerate(groups):
-            values[name] = given[index] if is_list else given
-            if values[name] is None:
-                raise OperandError(f"{name}[{index}] is None, but all groups must give the same operands.")
-    return list(groups)
-
-
-def _dispatch(name: Hashable, origin: Request | Kernel, a: Any, b: Any, out: Any, operands: Any) -> Any:
-    if isinstance(a, (list, tuple)):
-        groups = _groups(a, b, out, operands)
-        return plans.run_list(name, origin, groups) if groups else []
-    return plans.run(name, origin, a, b, out, operands)
-
-
 def _operate(request: Request, a: Any, b: Any, out: Any, operands: Any) -> Any:
+    if is_compiling():
+        return operators.traced(request, a, b, out, operands)
     name, config = request, request.config
     if config is not None and not isinstance(config, KernelConfig):
         name = request._replace(config=repr(config) if type(config) is dict else as_config(config))
-    return _dispatch(name, request, a, b, out, operands)
+    return dispatch(name, request, a, b, out, operands)
 
 
 def call_kernel(kernel: Kernel, a: Any, b: Any, out: Any, operands: Mapping[str, Any]) -> Any:
     """`Kernel.__call__`."""
-    if kernel.config.op == "quantize":
-        from cutjit.runtime import quantize_kernel
-
+    op = kernel.config.op
+    if op == "quantize":
         if b is not None:
             raise OperandError("A quantize kernel takes one tensor; pass global_scale= and out= by name.")
         return quantize_kernel.call(kernel, a, out=out, **operands)
-    return _dispatch(kernel.config_json, kernel, a, b, out, operands)
+    if is_compiling():
+        return operators.traced(Request(str(op), None, None, None, kernel.config), a, b, out, operands)
+    return dispatch(kernel.config_json, kernel, a, b, out, operands)
 
 
 def gemm(

@@ -69,7 +69,7 @@ def test_any_layout_of_either_operand_is_taken(any_gpu, scale_layout, data_layou
     assert_product(cutjit.gemm(a, b), a, b)
 
 
-@pytest.mark.parametrize("layouts", itertools.product(["row_major", "column_major"], repeat=2))
+@pytest.mark.parametrize("layouts", list(itertools.product(["row_major", "column_major"], repeat=2)))
 @pytest.mark.parametrize("format", ["float16", "float8_e4m3fn"])
 @pytest.mark.parametrize(("m", "n", "k"), [(32, 48, 64), (7, 9, 11), (1, 5, 3)])
 def test_dense_operands_in_either_order_and_any_size(layouts, format, m, n, k):
