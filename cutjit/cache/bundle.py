@@ -129,7 +129,7 @@ def check_bundle_target(directory: str | os.PathLike[str]) -> None:
 
 def _let_all_read(root: Path, names: Iterable[str]) -> None:
     """A bundle is built by one user and served by another, whatever the builder's umask."""
-    for path in {root / level for name in names for level in (name, *Path(name).parents)}:
+    for path in {root / level for name in names for level in (Path(name), *Path(name).parents)}:
         mode = path.stat()
         if mode.st_uid == os.geteuid():
             readable = 0o555 if stat.S_ISDIR(mode.st_mode) else 0o444

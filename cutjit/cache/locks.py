@@ -17,7 +17,7 @@ _log = logging.getLogger("cutjit.cache")
 
 # Several times the slowest build: a builder that holds its lock for longer has been stopped, or hangs.
 PATIENCE_SECONDS = 15 * 60
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.1
 
 
 def _take_one(paths: Sequence[Path], stack: contextlib.ExitStack) -> bool:

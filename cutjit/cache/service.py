@@ -40,6 +40,7 @@ class _Search:
     """The search for one key, and the faults that it has met."""
 
     def __init__(self, recipe: Recipe, current_nvcc: bool) -> None:
+        self.recipe = recipe
         self.key = key_of(recipe)
         self.current_nvcc = current_nvcc
         self.suits = _suitability(current_nvcc)
@@ -69,8 +70,14 @@ class _Search:
         _log.info("Fetched %s from the remote", self.key)
         return building.keep(self.key, found.read(), replace=self.current_nvcc)
 
-    def refusal(self, recipe: Recipe, why: str) -> str:
-        return miss.explain(recipe, self.key, why, self.faults, entries())
+    def count_miss(self) -> None:
+        _log.debug("Missed %s", self.key)
+        counters.add(misses=1)
+
+    def refuse(self, why: str) -> str:
+        """Counts the miss, and gives the message of its error."""
+        self.count_miss()
+        return miss.explain(self.recipe, self.key, why, self.faults, entries())
 
 
 def lookup(recipe: Recipe, *, remote: bool = True, current_nvcc: bool = False) -> Entry | None:
@@ -85,23 +92,6 @@ def _hit(found: Entry) -> Entry:
     return found
 
 
-def _note_miss(key: str) -> None:
-    _log.debug("Missed %s", key)
-    counters.add(misses=1)
-
-
-def _prepare_to_build(search: _Search, recipe: Recipe) -> tuple[toolchain.Toolchain, store.Store]:
-    if settings.no_compile():
-        raise CacheMissError(search.refusal(recipe, "CUTJIT_NO_COMPILE forbids compiling one."))
-    # Neither of these should be found out only after a minute of compiling.
-    settings.cache_limit_bytes()
-    store.local().check_trust()
-    try:
-        return toolchain.find(recipe.arch), building.place_for_locks()
-    except (ToolchainError, OSError) as error:
-        raise miss.NoCompilerError(search.refusal(recipe, f"it cannot be compiled here: {error}")) from None
-
-
 def obtain(recipe: Recipe, *, quiet: bool = False, current_nvcc: bool = False) -> Entry:
     """The verified entry, compiled if need be, once however many threads and processes want it.
 
@@ -114,15 +104,24 @@ def obtain(recipe: Recipe, *, quiet: bool = False, current_nvcc: bool = False) -
     search = _Search(recipe, current_nvcc)
     if found := search.on_disk() or search.on_remote():
         return _hit(found)
+    if settings.no_compile():
+        raise CacheMissError(search.refuse("CUTJIT_NO_COMPILE forbids compiling one."))
+    # Neither of these should be found out only after a minute of compiling.
+    settings.cache_limit_bytes()
+    store.local().check_trust()
     try:
-        tools, place = _prepare_to_build(search, recipe)
-    except CacheMissError:
-        _note_miss(search.key)
-        raise
+        place = building.place_for_locks()
+    except OSError as error:
+        raise miss.NoCompilerError(search.refuse(f"there is no folder to compile it in: {error}.")) from None
+
     with locks.building(place, search.key, lambda: search.on_disk() is not None):
         if found := search.on_disk():
             return _hit(found)
-        _note_miss(search.key)
+        try:
+            tools = toolchain.find(recipe.arch)
+        except ToolchainError as error:
+            raise miss.NoCompilerError(search.refuse(f"it cannot be compiled here: {error}")) from None
+        search.count_miss()
         level = logging.INFO if quiet else logging.WARNING
         _log.log(level, "cutjit: compiling %s (once; it is then cached)", miss.describe(recipe.config))
         return building.build(search.key, recipe, tools, place, replace=current_nvcc)
