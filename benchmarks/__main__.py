@@ -5,16 +5,15 @@ Every result is first checked against float64. The exit status is 1 if any conte
 
 import argparse
 import json
-import multiprocessing
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from benchmarks import report
 from benchmarks.results import Lineup, Result
 from benchmarks.suites import FP4_SUITES, SUITES, Case
+from benchmarks.worker import Worker, call_here
 from cutjit import CutjitError, KernelConfig
 
 
@@ -55,40 +54,23 @@ def _arguments() -> argparse.Namespace:
     return arguments
 
 
-def _on_gpu(function: str, *arguments: Any) -> Any:
-    """Calls a function of `measure`. Only the worker process imports it, and with it torch."""
-    import torch
-
-    if not torch.cuda.is_available():
-        sys.exit("The benchmark needs a CUDA GPU, and torch finds none.")
-    from benchmarks import measure
-
-    return getattr(measure, function)(*arguments)
-
-
-def _new_worker() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-
-
 def _measure(cases: dict[str, list[Case]], lineup: Lineup, json_path: Path | None) -> bool:
-    worker = _new_worker()
-    machine = worker.submit(_on_gpu, "machine").result()
+    worker = Worker()
+    machine = worker.call("machine")
     print(", ".join(f"{name} {value}" for name, value in machine.items()))
     results: dict[str, list[Result]] = {}
     for suite in cases:
         for case in cases[suite]:
             try:
-                result = worker.submit(_on_gpu, "measure", case, lineup).result()
-            except Exception as error:  # A broken CUDA context cannot be mended, so its process is replaced.
+                result = worker.call("measure", case, lineup)
+            except Exception as error:
                 result = Result(case, failure=f"{type(error).__name__}: {error}")
-                worker.shutdown()
-                worker = _new_worker()
             results.setdefault(suite, []).append(result)
             if json_path:
                 report.write_json(json_path, machine, results)
         report.print_suite(suite, results[suite])
         sys.stdout.flush()
-    worker.shutdown()
+    worker.close()
     return not any(result.failures for suite in results.values() for result in suite)
 
 
@@ -99,7 +81,7 @@ def main() -> int:
     if arguments.manifest:
         arguments.manifest.write_text(json.dumps({"workload": [case.workload() for case in cases]}, indent=1))
     if arguments.build_only:
-        failures = _on_gpu("build", cases, lineup, arguments.jobs)
+        failures = call_here("build", cases, lineup, arguments.jobs)
         for case, run in failures:
             print(f"FAILED {case.label}: {run.name}: {run.failure}")
         print(f"Built the contenders of {len(cases)} shapes; {len(failures)} failed.")

@@ -18,21 +18,19 @@ from cutjit.runtime import timing
 from cutjit.runtime.devices import gpu_of
 from cutjit.runtime.probes import Probe, ProductProbe, make_probe
 
-# (blocks on each SM, threads). No one grid is best for all sizes, so the floor takes the fastest.
-_GRIDS = {"one pass": (1 << 20, 256), "resident": (4, 512), "half resident": (2, 512)}
 _LARGE_GEMM = 4096
 
 
-def read_recipe(arch: str) -> Recipe:
+def _read_recipe(arch: str) -> Recipe:
     source = Path(__file__).with_name("read.cu").read_text(encoding="utf-8")
     return Recipe({"benchmark": "read", "arch": arch}, source, {}, arch)
 
 
 @functools.cache
 def _read_bytes() -> Callable[..., int]:
-    function = cache.load(cache.obtain(read_recipe(gpu_of(torch.cuda.current_device()).arch))).read_bytes
-    pointer, number = ctypes.c_void_p, ctypes.c_int
-    function.argtypes = [pointer, ctypes.c_int64, pointer, number, number, number, pointer]
+    function = cache.load(cache.obtain(_read_recipe(gpu_of(torch.cuda.current_device()).arch))).read_bytes
+    pointer = ctypes.c_void_p
+    function.argtypes = [pointer, ctypes.c_int64, pointer, ctypes.c_bool, pointer]
     return function
 
 
@@ -44,16 +42,13 @@ def _folded(words: torch.Tensor) -> int:
     return int(words)
 
 
-def _reader(case: Case, probe: Probe, blocks_per_sm: int, threads: int, pdl: bool) -> Contender:
+def _reader(case: Case, probe: Probe, pdl: bool) -> Contender:
     extents = (timing.cold_copies(probe.weight_bytes), -(-probe.weight_bytes // 512) * 128)
     copies = torch.empty(extents, dtype=torch.int32, device="cuda").random_()
-    most_blocks = blocks_per_sm * gpu_of(torch.cuda.current_device()).sm_count
 
     def read(words: torch.Tensor, checksum: int | None = None) -> None:
         stream = torch.cuda.current_stream().cuda_stream
-        if error := _read_bytes()(
-            words.data_ptr(), len(words) // 4, checksum, most_blocks, threads, pdl, stream
-        ):
+        if error := _read_bytes()(words.data_ptr(), len(words) // 4, checksum, pdl, stream):
             raise RuntimeError(f"The read kernel's launch failed with CUDA error {error}.")
 
     def check() -> float:
@@ -68,12 +63,9 @@ def _reader(case: Case, probe: Probe, blocks_per_sm: int, threads: int, pdl: boo
 
 def readers() -> dict[str, Callable[..., Contender]]:
     """Each takes a case and its probe."""
+    plain: dict[str, Callable[..., Contender]] = {"read": partial(_reader, pdl=False)}
     has_pdl = torch.cuda.get_device_capability() >= (9, 0)
-    return {
-        f"read, {name}{', PDL' * pdl}": partial(_reader, blocks_per_sm=blocks, threads=threads, pdl=pdl)
-        for name, (blocks, threads) in _GRIDS.items()
-        for pdl in (False, True)[: 1 + has_pdl]
-    }
+    return plain | {"read+PDL": partial(_reader, pdl=True)} if has_pdl else plain
 
 
 @functools.cache

@@ -69,6 +69,7 @@ def build(cases: Sequence[Case], lineup: Lineup, jobs: int) -> list[tuple[Case, 
 
     def call_once(run: Run, call: timing.Call) -> None:
         with _noting_failure(run):
+            torch.cuda.synchronize()  # Gives a new thread its CUDA context.
             call()
 
     if lineup.tune:

@@ -10,7 +10,7 @@ from benchmarks.contender import Contender, WrongResultError, relative_error
 from benchmarks.suites import Case
 from cutjit.codegen.config import HOW_FIELDS
 from cutjit.codegen.spelling import shown
-from cutjit.runtime.probes import Probe, ProductProbe
+from cutjit.runtime.probes import Probe, ProductProbe, relaid
 
 
 def _checked(probe: Probe, function: Callable[..., object], workload: dict[str, Any]) -> Contender:
@@ -49,7 +49,7 @@ def group_list(case: Case, probe: Probe) -> Contender:
     """`grouped_gemm` on lists, where `operation` gives it offsets."""
     assert isinstance(case.m, tuple)
     spans = [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(case.m, initial=0))]
-    a_list = [probe.operands[0][rows].with_layout(scale_layout=case.scale_layout) for rows in spans]
+    a_list = [relaid(relaid(probe.operands[0])[rows], scale_layout=case.scale_layout) for rows in spans]
 
     def function(a: Any, b: Any, out: Any, offsets: Any) -> None:
         cutjit.grouped_gemm(a_list, [b[i] for i in range(len(spans))], out=[out[rows] for rows in spans])

@@ -16,7 +16,7 @@ from benchmarks.contender import Contender, WrongResultError, peer
 from benchmarks.suites import Case
 from cutjit.codegen.formats import BLOCK_FORMATS, FP8_DTYPES
 from cutjit.runtime import timing
-from cutjit.runtime.probes import Probe, ProductProbe
+from cutjit.runtime.probes import Probe, ProductProbe, relaid
 
 
 def _decoded(case: Case, probe: ProductProbe) -> tuple[torch.Tensor, torch.Tensor]:
@@ -43,7 +43,7 @@ def humming(case: Case, probe: ProductProbe, use_pdl: bool) -> Contender:
     from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
-    stored = probe.weights.with_layout(scale_layout="row_major", data_layout="row_major")
+    stored = relaid(probe.weights)
     x = _decoded(case, probe)[0].reshape(-1, case.k)
     # A batched GEMV is groups of one row.
     group_rows = case.m if isinstance(case.m, tuple) else (1,) * case.batch if case.batch > 1 else ()

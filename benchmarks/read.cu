@@ -5,7 +5,14 @@
 
 namespace {
 
-constexpr int kLoadsInFlight = 4;
+// On an H100, from 1 to 132 MB, one pass of such blocks came within 2% of the best of nine grids, persistent
+// ones included.
+constexpr int kThreads = 256;
+constexpr int kLoadsPerThread = 4;
+constexpr int64_t kLoadsPerBlock = kThreads * kLoadsPerThread;
+
+constexpr uint32_t kUnlikely = 0x9E3779B9;
+__device__ uint32_t volatile sink;
 
 __device__ uint32_t load_folded(uint4 const* address) {
   uint4 v;
@@ -22,32 +29,29 @@ __global__ void read_kernel(uint4 const* data, int64_t count, uint32_t* checksum
   asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
-  int64_t const chunk = blockDim.x * kLoadsInFlight;
-  uint32_t folded = 0;
-  for (int64_t first = blockIdx.x * chunk + threadIdx.x; first < count; first += gridDim.x * chunk) {
-    uint32_t words[kLoadsInFlight];
+  uint32_t words[kLoadsPerThread];
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      int64_t const index = first + i * blockDim.x;
-      words[i] = index < count ? load_folded(data + index) : 0;
-    }
-    for (uint32_t word : words) folded ^= word;
+  for (int i = 0; i < kLoadsPerThread; ++i) {
+    int64_t const index = blockIdx.x * kLoadsPerBlock + i * kThreads + threadIdx.x;
+    words[i] = index < count ? load_folded(data + index) : 0;
   }
+  uint32_t folded = 0;
+  for (uint32_t word : words) folded ^= word;
   if (checksum) atomicXor(checksum, folded);
+  if (folded == kUnlikely) sink = folded;  // So that no thread ends before its loads have arrived.
 }
 
 }  // namespace
 
-// Launches at most `most_blocks` blocks; `count` is in units of 16 bytes. Returns a cudaError_t.
+// `count` is in units of 16 bytes. Returns a cudaError_t.
 extern "C" __attribute__((visibility("default"))) int read_bytes(uint4 const* data, int64_t count,
-                                                                 uint32_t* checksum, int most_blocks,
-                                                                 int threads, int pdl, cudaStream_t stream) {
-  int64_t const chunks = (count + threads * kLoadsInFlight - 1) / (threads * kLoadsInFlight);
+                                                                 uint32_t* checksum, bool pdl,
+                                                                 cudaStream_t stream) {
   cudaLaunchAttribute early_start{cudaLaunchAttributeProgrammaticStreamSerialization};
   early_start.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{};
-  config.gridDim = chunks < most_blocks ? chunks : most_blocks;
-  config.blockDim = threads;
+  config.gridDim = (count + kLoadsPerBlock - 1) / kLoadsPerBlock;
+  config.blockDim = kThreads;
   config.stream = stream;
   config.attrs = &early_start;
   config.numAttrs = pdl;

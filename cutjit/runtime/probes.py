@@ -18,7 +18,7 @@ from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.epilogue import operands_of, parse
 from cutjit.codegen.family import Shape
 from cutjit.codegen.formats import BLOCK_FORMATS, FP8_DTYPES
-from cutjit.runtime import layouts, quantize_torch, timing
+from cutjit.runtime import quantize_torch, relayout, timing
 from cutjit.runtime.block_scaled import BlockScaled, GlobalScale
 from cutjit.runtime.expected import Expected, product, through_epilogue
 
@@ -46,25 +46,22 @@ def _encoded(
         x = x.to(getattr(torch, format))
         return x.mT.contiguous().mT if layout == "column_major" else x
     global_scale = global_scale if format == "nvfp4" else 1.0
-    layout, scale_layout = layout or "row_major", scale_layout or "row_major"
     data, scales = quantize_torch.encode(x, format, global_scale, rounding or "even")
-    data, scales = layouts.data_to(layout, data), layouts.scales_to(scale_layout, scales)
-    return BlockScaled(
-        data, scales, format, scale_layout=scale_layout, data_layout=layout, global_scale=global_scale
+    return relaid(BlockScaled(data, scales, format, global_scale=global_scale), layout, scale_layout)
+
+
+def relaid(matrix: BlockScaled, layout: str | None = None, scale_layout: str | None = None) -> BlockScaled:
+    """`with_layout` by torch alone. A layout left out is row-major."""
+    parts = relayout.with_torch(
+        matrix.parts, matrix.format, layout or "row_major", scale_layout or "row_major"
     )
+    return matrix.with_parts(parts)
 
 
 def _cloned(matrix: Matrix) -> Matrix:
     if isinstance(matrix, torch.Tensor):
         return matrix.clone()
-    return BlockScaled(
-        matrix.data.clone(),
-        matrix.scales.clone(),
-        matrix.format,
-        scale_layout=matrix.scale_layout,
-        data_layout=matrix.data_layout,
-        global_scale=matrix.global_scale,
-    )
+    return matrix.with_parts(matrix.parts._replace(data=matrix.data.clone(), scales=matrix.scales.clone()))
 
 
 def _stored_bytes(matrix: Matrix) -> int:
@@ -245,7 +242,7 @@ class _QuantizeProbe(Probe):
         into = {"layout": config.out_layout, "scale_layout": config.out_scale_layout}
         self.operands, self.keywords = [x], {}
         if isinstance(x, BlockScaled):
-            self._expected: Any = x.to("cpu").with_layout(into["scale_layout"], into["layout"]).to(x.device)
+            self._expected: Any = relaid(x, **into)
         else:
             self._expected = _encoded(x, format, source.global_scale, rounding=config.scale_rounding, **into)
             if format == "nvfp4":
