@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from torch.nn import functional
 
-import cutjit
+import cutjit.nn
 from cutjit.cli.output import print_table
 from cutjit.runtime import timing
 
@@ -43,7 +43,7 @@ class _Layer(torch.nn.Module):
         qk = torch.addcmul(qk * cos, qk.roll(_HEAD_SIZE // 2, -1), sin)
         cache[:, :, :, -1] = torch.stack((qk[:, _HEADS:], v))
         # The query heads that share a key-value head stand in for a sequence.
-        q = qk[:, :_HEADS].unflatten(1, (_KV_HEADS, -1))
+        q = torch.unflatten(qk[:, :_HEADS], 1, (_KV_HEADS, -1))
         x = x + self.o(functional.scaled_dot_product_attention(q, cache[0], cache[1]).flatten(1))
         gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=1)
         result: torch.Tensor = x + self.down(functional.silu(gate) * up)
@@ -112,7 +112,7 @@ def main() -> None:
     if not arguments.eager:
         torch._dynamo.config.recompile_limit = len(stacks) * len(arguments.batch)
         for layer in (layer for stack in stacks.values() for layer in stack):
-            layer.compile(fullgraph=True, dynamic=False)  # type: ignore[no-untyped-call]
+            layer.compile(fullgraph=True, dynamic=False)
     results = [_measure(stacks, batch, arguments.context) for batch in arguments.batch]
 
     gpu, memory = (

@@ -155,7 +155,7 @@ class Linear(torch.nn.Module):
         device_type = x.device.type
         if device_type != "meta" and torch.is_autocast_enabled(device_type):
             x = x.to(torch.get_autocast_dtype(device_type))
-        bias = self.bias
+        bias: torch.Tensor | None = self.bias
         if bias is not None and bias.dtype != x.dtype:
             bias = bias.to(x.dtype)
         rows = x if x.ndim == 2 else x.reshape(x.shape[:-1].numel(), self.in_features)
@@ -209,7 +209,7 @@ class Linear(torch.nn.Module):
         for name, tensor in (tensors | {name: self._buffers[name] for name in _PACKED_BUFFERS[2:]}).items():
             if tensor is not None:
                 destination[prefix + name] = tensor.detach().contiguous()
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,
@@ -233,7 +233,7 @@ class Linear(torch.nn.Module):
                 raise OperandError(f"{', '.join(names)} load only together; quantise plain weights first.")
         except OperandError as error:
             error_msgs.append(f"{prefix}weight: {error}")
-        super()._load_from_state_dict(  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(
             others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
 

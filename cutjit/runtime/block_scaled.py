@@ -43,14 +43,17 @@ def read_data_layout(value: Any) -> str:
 
 def read_global_scale(value: Any, leading: tuple[int, ...], device: torch.device) -> GlobalScale:
     """A float, or an fp32 tensor on `device` that broadcasts against `leading`: (rows) or (groups, rows)."""
-    if type(value) is float and abs(value) <= _FP32_MAX:
-        return value
-    if not isinstance(value, torch.Tensor):
-        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) <= _FP32_MAX:
-            raise OperandError(
-                f"global_scale={spelling.quoted(value)} is neither a tensor nor a finite float32 number."
-            )
+    is_number = type(value) is float or (isinstance(value, numbers.Real) and not isinstance(value, bool))
+    if is_number and abs(value) <= _FP32_MAX:
         return float(value)
+    if isinstance(value, torch.Tensor):
+        return _shaped_global_scale(value, leading, device)
+    raise OperandError(
+        f"global_scale={spelling.quoted(value)} is neither a tensor nor a finite float32 number."
+    )
+
+
+def _shaped_global_scale(value: torch.Tensor, leading: tuple[int, ...], device: torch.device) -> torch.Tensor:
     if not value.is_floating_point():
         raise OperandError(f"global_scale is a {value.dtype} tensor; give a float32 one.")
     if value.requires_grad:
@@ -336,30 +339,34 @@ class BlockScaled:
 
 
 @functools.lru_cache(maxsize=4096)
-def _dense_on_meta(format: str, shape: tuple[int, ...], scale_layout: str, has_tensor: bool) -> BlockScaled:
-    data, scales = (
-        torch.empty(part, dtype=torch.uint8, device="meta")
-        for part in (layouts.data_shape(format, shape), layouts.scale_shape(format, shape, scale_layout))
-    )
-    global_scale = torch.empty((), dtype=torch.float32, device="meta") if has_tensor else None
-    return BlockScaled(data, scales, format, scale_layout=scale_layout, global_scale=global_scale)
+def _dense(
+    format: str, shape: tuple[int, ...], scale_layout: str, device: int, factor_shape: tuple[int, ...] | None
+) -> tuple[tuple[int, ...], tuple[int, ...], dict[str, Any]]:
+    """The shapes of a dense matrix's data and scales, and its attributes other than tensors."""
+    shapes = layouts.data_shape(format, shape), layouts.scale_shape(format, shape, scale_layout)
+    data, scales = (torch.empty(part, dtype=torch.uint8, device="meta") for part in shapes)
+    factor = None if factor_shape is None else torch.empty((), dtype=torch.float32, device="meta")
+    model = BlockScaled(data, scales, format, scale_layout=scale_layout, global_scale=factor)
+    attributes: dict[str, Any] = {"format": format, "scale_layout": scale_layout, "data_layout": "row_major"}
+    if not factor_shape:
+        attributes |= {"strides": model.strides, "signature": (device, *model.signature[1:])}
+    return *shapes, attributes
 
 
 def uninitialized(
     like: torch.Tensor, format: str, scale_layout: str, global_scale: GlobalScale
 ) -> BlockScaled:
     """Room for the values of `like`, from checked arguments, in a fraction of the constructor's time."""
-    has_tensor = not isinstance(global_scale, float)
-    model = _dense_on_meta(format, like.shape, scale_layout, has_tensor)
+    factor_shape = None if isinstance(global_scale, float) else global_scale.shape
+    data_shape, scale_shape, attributes = _dense(
+        format, like.shape, scale_layout, like.get_device(), factor_shape
+    )
     result = object.__new__(BlockScaled)
-    vars(result).update(
-        data=like.new_empty(model.data.shape, dtype=torch.uint8),
-        scales=like.new_empty(model.scales.shape, dtype=torch.uint8),
-        format=format,
-        scale_layout=scale_layout,
-        data_layout="row_major",
+    # torch reads separate extents twice as fast as a tuple of them.
+    result.__dict__.update(
+        attributes,
+        data=like.new_empty(*data_shape, dtype=torch.uint8),
+        scales=like.new_empty(*scale_shape, dtype=torch.uint8),
         global_scale=global_scale,
     )
-    if isinstance(global_scale, float) or global_scale.ndim == 0:
-        vars(result).update(strides=model.strides, signature=(like.get_device(), *model.signature[1:]))
     return result

@@ -36,6 +36,10 @@ class _Tiling:
         return _permuted(tiled, [axes[axis] for axis in self.order], inverse)
 
 
+def _as_matrix(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.unsqueeze(0) if tensor.ndim == 1 else tensor
+
+
 def _permuted(matrix: torch.Tensor, axes: list[int], order: list[int]) -> torch.Tensor:
     batch = matrix.shape[0] if matrix.ndim == 3 else 1
     split = matrix.reshape(batch, *axes).permute(0, *[axis + 1 for axis in order])
@@ -138,7 +142,7 @@ def scales_to(layout: str, plain: torch.Tensor) -> torch.Tensor:
     """Row-major scales in `layout`, padded with zeros."""
     if layout == "row_major":
         return plain
-    plain = torch.atleast_2d(plain)
+    plain = _as_matrix(plain)
     rows, columns = plain.shape[-2:]
     padded = plain.new_zeros((*plain.shape[:-2], *scale_extents(layout, rows, columns)))
     padded[..., :rows, :columns] = plain
@@ -157,7 +161,7 @@ def scales_from(layout: str, stored: torch.Tensor, plain_shape: tuple[int, ...])
 def data_to(layout: str, plain: torch.Tensor) -> torch.Tensor:
     """Row-major data in `layout`."""
     if layout == "prepared":
-        codes = _PREPARED_CODES.apply(unpack_nibbles(torch.atleast_2d(plain)))
+        codes = _PREPARED_CODES.apply(unpack_nibbles(_as_matrix(plain)))
         return pack_nibbles(codes).view(plain.shape)
     return _AITER_DATA.apply(plain) if layout == "aiter" else plain
 
@@ -165,6 +169,6 @@ def data_to(layout: str, plain: torch.Tensor) -> torch.Tensor:
 def data_from(layout: str, stored: torch.Tensor) -> torch.Tensor:
     """Data in `layout` as row-major data."""
     if layout == "prepared":
-        codes = _PREPARED_CODES.undo(unpack_nibbles(torch.atleast_2d(stored)))
+        codes = _PREPARED_CODES.undo(unpack_nibbles(_as_matrix(stored)))
         return pack_nibbles(codes).view(stored.shape)
     return _AITER_DATA.undo(stored) if layout == "aiter" else stored

@@ -92,7 +92,7 @@ def _set_global_scale(out: BlockScaled, factor: GlobalScale | None) -> None:
     elif not isinstance(factor, torch.Tensor):
         held.fill_(factor)
     elif factor is not held:
-        if torch.broadcast_shapes(held.shape, factor.shape) != held.shape:
+        if torch.broadcast_tensors(held, factor)[0].shape != held.shape:  # type: ignore[no-untyped-call]
             raise OperandError(
                 f"global_scale has shape {list(factor.shape)}, but out has room for {list(held.shape)}."
             )

@@ -78,7 +78,7 @@ def encode(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The row-major data and scales of `x`. A tensor of global scales broadcasts against `x.shape[:-1]`."""
     block = BLOCK_FORMATS[format].block
-    blocks = x.contiguous().float().unflatten(-1, (x.shape[-1] // block, block))
+    blocks = torch.unflatten(x.contiguous().float(), -1, (x.shape[-1] // block, block))
     amax = blocks.abs().amax(dim=-1)
     if format == "nvfp4":
         codes, scales = _nvfp4_blocks(blocks, amax, _on_device(global_scale, x).unsqueeze(-1))
@@ -104,6 +104,6 @@ def decode(
         codes = layouts.unpack_nibbles(data)
         elements = (((codes & 8) << 4) | ((codes & 7) << 2)).view(torch.float8_e4m3fn).to(working) * 64
     scale_dtype = torch.float8_e4m3fn if format == "nvfp4" else torch.float8_e8m0fnu
-    blocks = elements.unflatten(-1, (scales.shape[-1], BLOCK_FORMATS[format].block))
+    blocks = torch.unflatten(elements, -1, (scales.shape[-1], BLOCK_FORMATS[format].block))
     values = (blocks * scales.view(scale_dtype).to(working).unsqueeze(-1)).flatten(-2)
     return (values * _on_device(global_scale, data).unsqueeze(-1)).to(dtype)

@@ -1,6 +1,7 @@
 // Copies operand A to operand B in other layouts, with zeros in the scales' padding.
 //
-// Data is copied only between different layouts, and scales only if B's are not null.
+// Data is copied only between different layouts, and scales only if B's are not null. Data and
+// B's scales are 16-byte aligned.
 #pragma once
 
 #include "quantize/addressing.cuh"
@@ -39,15 +40,20 @@ __global__ __launch_bounds__(kConvertThreads) void convert_kernel(ConvertParams<
   if (index < params.scale_groups.count()) {
     auto const [batch, row, group] = params.scale_groups[index];
     uint32_t const first = group * kScalesPerThread;
-    uint8_t scales[kScalesPerThread] = {};
+    uint32_t scales = 0;
 #pragma unroll
     for (int i = 0; i < kScalesPerThread; ++i) {
       if (row < params.rows && first + i < params.columns)
-        scales[i] = params.scales_in[{batch, row, first + i}];
+        scales |= uint32_t{params.scales_in[{batch, row, first + i}]} << 8 * i;
     }
+    if constexpr (std::is_same_v<typename To::Scale, Scales128x4>) {
+      // Each lane writes to a sector of its own, so four byte stores would take four times as long.
+      reinterpret_cast<uint32_t&>(params.scales_out[{batch, row, first}]) = scales;
+    } else {
 #pragma unroll
-    for (int i = 0; i < kScalesPerThread; ++i) {
-      if (first + i < params.padded_columns) params.scales_out[{batch, row, first + i}] = scales[i];
+      for (int i = 0; i < kScalesPerThread; ++i) {
+        if (first + i < params.padded_columns) params.scales_out[{batch, row, first + i}] = scales >> 8 * i;
+      }
     }
   }
 }
