@@ -51,8 +51,10 @@ struct Device {
     if (to_error(cudaGetDevice(&device))) return 0;
     if (device != known_device) {
       typename Kernel::ClusterShape const cluster{};
-      cudaLaunchConfig_t const config{dim3(cute::size<0>(cluster), cute::size<1>(cluster)),
-                                      dim3(Kernel::MaxThreadsPerBlock), Kernel::SharedStorageSize};
+      cudaLaunchConfig_t config{};
+      config.gridDim = dim3(cute::size<0>(cluster), cute::size<1>(cluster));
+      config.blockDim = dim3(Kernel::MaxThreadsPerBlock);
+      config.dynamicSmemBytes = Kernel::SharedStorageSize;
       if (prepare() || to_error(cudaOccupancyMaxActiveClusters(&clusters, Entry, &config))) clusters = 0;
       known_device = device;
     }
