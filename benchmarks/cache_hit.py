@@ -25,9 +25,6 @@ SIZES = (10, 10_000)
 FIRST_HIT = f"""
 import sys, time
 from cutjit import cache, get_kernel
-from cutjit.codegen.family import all_families
-from cutjit.codegen.render import render
-all_families()
 sys.addaudithook(lambda event, _: event == "subprocess.Popen" and sys.exit("The hit started a process."))
 started = time.perf_counter()
 kernel = get_kernel({CONFIG}).load()
