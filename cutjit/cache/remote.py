@@ -125,9 +125,17 @@ def fetch(key: str) -> Entry | None:
         return None
 
 
-def probe() -> None:
-    """Raises `RemoteError` if the remote cannot be read."""
-    _call(lambda system, folder: _download(system, folder, "probe"), READ_SECONDS)
+def has_entries() -> bool:
+    """Whether anything was ever uploaded. Raises `RemoteError` if the remote cannot be read."""
+
+    def look(system: Any, folder: str) -> bool:
+        # Some drivers' `exists` answers an outage with False.
+        try:
+            return bool(system.info(folder))
+        except FileNotFoundError:
+            return False
+
+    return _call(look, READ_SECONDS)
 
 
 def _put(system: Any, path: str, blob: bytes) -> None:

@@ -91,8 +91,10 @@ def _bundle(path: Path) -> Finding:
 
 
 def _remote() -> Finding:
-    remote.probe()
-    return "ok", remote.check_remote()
+    url = remote.check_remote()
+    if remote.has_entries():
+        return "ok", url
+    return "note", f"{url} holds no kernels. Check its name, or fill it with `cutjit prewarm --upload`."
 
 
 def _check(name: str, examine: Callable[[], Finding]) -> Check:

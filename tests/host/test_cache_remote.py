@@ -54,8 +54,8 @@ def use_s3_at(port, monkeypatch):
 def test_an_entry_travels_only_when_it_is_uploaded(folder, local):
     entry = put(stand_in(tiny()))
     cache.obtain(tiny())
-    assert not folder.exists()
-    assert [cache.upload(entry), cache.upload(entry)] == [True, False]
+    assert not remote.has_entries()
+    assert [cache.upload(entry), cache.upload(entry), remote.has_entries()] == [True, False, True]
     upkeep.clear(local)
     assert cache.lookup(tiny(), remote=False) is None
     assert cache.obtain(tiny()).read() == entry.read()
@@ -154,9 +154,9 @@ def test_two_machines_share_an_entry_through_s3(monkeypatch, tmp_path):
             s3 = fsspec.filesystem("s3")
             s3.mkdir("kernels")
             s3.pipe_file(f"kernels/team/entries-v1/{cache.key_of(tiny(1))}.zip", b"rubbish")
-            print([cache.upload(cache.obtain(tiny())) for _ in range(2)])
+            print([cache.upload(cache.obtain(tiny())) for _ in range(2)], cache.remote.has_entries())
         """
-        assert run(writer) == ("[True, False]", "")
+        assert run(writer) == ("[True, False] True", "")
         reader = "print(cache.obtain(tiny()).checksums, cache.lookup(tiny(1)), cache.lookup(tiny(2)))"
         out, err = run(reader, CUTJIT_CACHE_DIR=str(tmp_path / "other"), CUTJIT_NO_COMPILE="1")
     finally:
