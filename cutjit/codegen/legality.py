@@ -191,4 +191,4 @@ def resolve(config: KernelConfig) -> Resolved:
 def resolve_in(family: Family, way: Lowering, config: KernelConfig) -> Resolved | None:
     """`resolve` on one of `routes`, for a variant of its config; `None` if the family refuses that."""
     complete = next(_Walk(family, swept=()).completions(config), None)
-    return complete and _resolved(complete, family, way)
+    return _resolved(complete, family, way) if complete else None

@@ -85,7 +85,7 @@ class Conversion:
             if isinstance(values[name], BlockScaled):
                 values[name] = self._block_scaled(name, values[name], alignment_bytes)
             elif name in self._copies and layouts_of(self._config, name)[0] == "column_major":
-                values[name] = _aligned_copy(torch.atleast_2d(values[name]).mT, alignment_bytes).mT
+                values[name] = _aligned_copy(self._as_matrices(name, values[name]).mT, alignment_bytes).mT
             elif name in self._copies:
                 values[name] = _aligned_copy(values[name], alignment_bytes)
         if self._config.quantize_a:
@@ -114,6 +114,11 @@ class Conversion:
             values["a"] = self._block_scaled("a", packed, self._needs.a_bytes)
         elif factor is not None:
             values["a_global_scale"] = self._factor("a", factor)
+
+    def _as_matrices(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """A gemv's vectors, [K] or [L, K], as matrices of one row."""
+        is_vectors = self._config.op == "gemv" and name == "b" and tensor.shape[-2:-1] != (1,)
+        return tensor.unsqueeze(-2) if is_vectors or tensor.ndim == 1 else tensor
 
     def _factor(self, name: str, factor: GlobalScale) -> GlobalScale:
         if f"{name}_global_scale" in self._copies and isinstance(factor, torch.Tensor) and factor.ndim:

@@ -39,4 +39,4 @@ def refused(
     if "out" in groups[0]:
         refuse_out()
     inputs = [tensor for tensors in groups for tensor in tensors.values()]
-    return list(_WithoutGradient.apply(compute, *inputs))  # type: ignore[no-untyped-call]
+    return list(_WithoutGradient.apply(compute, *inputs))

@@ -106,9 +106,7 @@ def read_matrix(name: str, value: Any) -> Matrix:
         raise OperandError(
             f"{name} has shape {list(value.shape)}, but must be [rows, K] or [L, rows, K]. Reshape it."
         )
-    is_column_major = (
-        value.ndim > 1 and min(value.shape[-2:]) > 1 and value.stride(-2) == 1 and value.stride(-1) > 1
-    )
+    is_column_major = value.ndim > 1 and value.stride(-2) == 1 and value.stride(-1) > 1
     strides, alignment = row_strides(value.mT if is_column_major else value)
     layout = "column_major" if is_column_major else "row_major"
     return Matrix(

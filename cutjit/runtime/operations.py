@@ -10,9 +10,9 @@ from torch.compiler import is_compiling
 
 from cutjit.codegen.config import KernelConfig, as_config
 from cutjit.errors import OperandError
-from cutjit.runtime import operators, quantize_kernel
+from cutjit.runtime import operators, plans, quantize_kernel
 from cutjit.runtime.block_scaled import BlockScaled
-from cutjit.runtime.dispatch import dispatch
+from cutjit.runtime.group_lists import run_grouped
 from cutjit.runtime.kernel import ConfigLike, Kernel
 from cutjit.runtime.requests import Request
 
@@ -38,7 +38,8 @@ def _operate(request: Request, a: Any, b: Any, out: Any, operands: Any) -> Any:
     name, config = request, request.config
     if config is not None and not isinstance(config, KernelConfig):
         name = request._replace(config=repr(config) if type(config) is dict else as_config(config))
-    return dispatch(name, request, a, b, out, operands)
+    run = run_grouped if request.op == "grouped_gemm" else plans.run
+    return run(name, request, a, b, out, operands)
 
 
 def call_kernel(kernel: Kernel, a: Any, b: Any, out: Any, operands: Mapping[str, Any]) -> Any:
@@ -50,7 +51,8 @@ def call_kernel(kernel: Kernel, a: Any, b: Any, out: Any, operands: Mapping[str,
         return quantize_kernel.call(kernel, a, out=out, **operands)
     if is_compiling():
         return operators.traced(Request(str(op), None, None, None, kernel.config), a, b, out, operands)
-    return dispatch(kernel.config_json, kernel, a, b, out, operands)
+    run = run_grouped if op == "grouped_gemm" else plans.run
+    return run(kernel.config_json, kernel, a, b, out, operands)
 
 
 def gemm(

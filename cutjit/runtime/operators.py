@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cutjit.codegen.formats import HALF_DTYPES
 from cutjit.runtime import flattening, gradients, plans
-from cutjit.runtime.dispatch import groups_of
+from cutjit.runtime.group_lists import groups_of
 from cutjit.runtime.matrices import DTYPE_NAMES, DTYPES
 from cutjit.runtime.operands import Values
 from cutjit.runtime.requests import Request
@@ -43,10 +43,10 @@ def _out_shape(op: str, values: Values) -> tuple[int, ...]:
     b_shape = values["b"].shape
     if "offsets" in values:
         return m, b_shape[1]
-    if op != "gemv":
-        return *torch.broadcast_shapes(a_batch, b_shape[:-2]), m, b_shape[-2]
-    is_batched = len(b_shape) == 3 or (len(b_shape) == 2 and b_shape[0] != 1)
-    return *torch.broadcast_shapes(a_batch, b_shape[:1] if is_batched else ()), m
+    has_vectors = op == "gemv" and len(b_shape) == 2 and b_shape[0] != 1
+    b_batch = b_shape[:-1] if has_vectors else b_shape[:-2]
+    batch = a_batch if a_batch and (a_batch[0] != 1 or not b_batch) else b_batch
+    return (*batch, m) if op == "gemv" else (*batch, m, b_shape[-2])
 
 
 def _fake(tensors: list[Tensor], numbers: list[float], operands: str, request: str) -> list[Tensor]:
@@ -91,7 +91,7 @@ _OPERATORS = {op: _define(op) for op in ("gemm", "gemv", "grouped_gemm")}
 
 def traced(request: Request, a: Any, b: Any, out: Any, operands: Mapping[str, Any]) -> Any:
     """An operation, through its operator."""
-    is_list = isinstance(a, (list, tuple))
+    is_list = request.op == "grouped_gemm" and isinstance(a, (list, tuple))
     given = {"a": a, "b": b, "out": out, **operands}
     groups = (
         groups_of(a, b, out, operands) if is_list else [{n: v for n, v in given.items() if v is not None}]

@@ -20,6 +20,7 @@ from cutjit.runtime.signatures import SLOTS, Arguments
 MOST_PLANS = 4096
 """Beyond this the oldest are dropped. A list counts once for each of its groups."""
 
+_READING_ERRORS = (AttributeError, LookupError, TypeError, ValueError, RuntimeError)
 _OUT = SLOTS["out"]
 _pack = abi.ARGUMENTS.pack
 
@@ -58,7 +59,8 @@ class _Plan:
                 else group.problem
                 for group in self.groups
             ]
-            self._launch = Launcher(product, decision.device.index, stated)
+            # Python calls a bound method faster than it calls an object.
+            self._launch = Launcher(product, decision.device.index, stated).__call__
         # The product behind a conversion has plans of its own, under this name.
         self._product_name = ("product", product.requested.to_json()) if product and self._convert else None
 
@@ -76,7 +78,7 @@ class Plan(_Plan):
             if footprint.span_bytes and self._out.span_bytes
         ]
 
-    def __call__(
+    def compute(
         self, arguments: Arguments, a: Any, b: Any, out: Any, named: Mapping[str, Any]
     ) -> torch.Tensor:
         result: torch.Tensor = out
@@ -101,15 +103,15 @@ class Plan(_Plan):
 
 
 class ListPlan(_Plan):
-    def __call__(self, arguments: Sequence[Arguments], groups: Sequence[Values]) -> list[torch.Tensor]:
-        results = [values.get("out") for values in groups]
-        if results[0] is None:
+    def compute(self, arguments: Sequence[Arguments], groups: Sequence[Values]) -> list[torch.Tensor]:
+        if "out" not in groups[0]:
             results = [
                 torch.empty(g.out_shape, dtype=self._out_dtype, device=self._device) for g in self.groups
             ]
             for own, result in zip(arguments, results, strict=True):
                 own[_OUT] = result.data_ptr()
         else:
+            results = [values["out"] for values in groups]
             self._check_overlap(arguments)
         if self._launch:
             self._launch(b"".join([_pack(*own) for own in arguments]))
@@ -164,6 +166,8 @@ def forget() -> None:
 
 def _unreadable(origin: Origin, groups: Sequence[Values], is_list: bool, error: Exception) -> OperandError:
     """Lets the full checks say what is wrong with operands that have no signature."""
+    if isinstance(error, OperandError):
+        return error
     if not isinstance(error, RuntimeError):
         decide(origin, groups, is_list)
     return OperandError(f"An operand is not a plain strided tensor or a number: {error}")
@@ -172,17 +176,17 @@ def _unreadable(origin: Origin, groups: Sequence[Values], is_list: bool, error: 
 def run(name: Hashable, origin: Origin, a: Any, b: Any, out: Any, named: Mapping[str, Any]) -> torch.Tensor:
     """Computes one product. `name` stands for `origin` among the plans, and is cheap to hash."""
     try:
-        signature, arguments = signatures.read(a, b, out, named)
-        plan: Plan | None = _plans.get((name, signature))
-    except (KeyError, TypeError, IndexError, RuntimeError) as error:
+        signature, arguments = signatures.read(name, a, b, out, named)
+        plan: Plan | None = _plans.get(signature)
+    except _READING_ERRORS as error:
         raise _unreadable(origin, [_values(a, b, out, named)], False, error) from None
     if plan is None:
         plan = Plan(decide(origin, [_values(a, b, out, named)], is_list=False))
-        _plans.keep((name, signature), plan)
+        _plans.keep(signature, plan)
     if plan.tracks_gradient and torch.is_grad_enabled():
         tensors = operands.tensors_of(_values(a, b, out, named))
-        return gradients.refused(lambda: [plan(arguments, a, b, out, named)], [tensors])[0]
-    return plan(arguments, a, b, out, named)
+        return gradients.refused(lambda: [plan.compute(arguments, a, b, out, named)], [tensors])[0]
+    return plan.compute(arguments, a, b, out, named)
 
 
 def run_list(name: Hashable, origin: Origin, groups: Sequence[Values]) -> list[torch.Tensor]:
@@ -191,15 +195,19 @@ def run_list(name: Hashable, origin: Origin, groups: Sequence[Values]) -> list[t
         readings = []
         for values in groups:
             named = dict(values)
-            readings.append(signatures.read(named.pop("a"), named.pop("b"), named.pop("out", None), named))
-        key = (name, *(signature for signature, _ in readings), "list")
+            readings.append(
+                signatures.read(name, named.pop("a"), named.pop("b"), named.pop("out", None), named)
+            )
+        key = tuple([signature for signature, _ in readings])
         plan: ListPlan | None = _plans.get(key)
-    except (KeyError, TypeError, IndexError, RuntimeError) as error:
+    except _READING_ERRORS as error:
         raise _unreadable(origin, groups, True, error) from None
     if plan is None:
         plan = ListPlan(decide(origin, groups, is_list=True))
         _plans.keep(key, plan)
     arguments = [own for _, own in readings]
     if plan.tracks_gradient and torch.is_grad_enabled():
-        return gradients.refused(lambda: plan(arguments, groups), [operands.tensors_of(g) for g in groups])
-    return plan(arguments, groups)
+        return gradients.refused(
+            lambda: plan.compute(arguments, groups), [operands.tensors_of(g) for g in groups]
+        )
+    return plan.compute(arguments, groups)

@@ -5,7 +5,7 @@ signature that has no plan yet go through the full checks.
 """
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from cutjit.runtime import abi
 from cutjit.runtime.block_scaled import BlockScaled
 from cutjit.runtime.fit import AMPLE_ALIGNMENT_BYTES
 
-Signature = tuple[Hashable, ...]
+Signature = tuple[object, ...]
 Arguments = list[Any]
 """The fields of `abi.Arguments`, in its order."""
 
@@ -35,27 +35,17 @@ _FIELD_OF_TENSOR = {
 SLOTS = {name: abi.Arguments._fields.index(field) for name, field in _FIELD_OF_TENSOR.items()}
 """Where each tensor's address goes. A factor's value follows its pointer."""
 
-_OUT = SLOTS["out"]
+_A, _B, _OUT = SLOTS["a"], SLOTS["b"], SLOTS["out"]
 _UNUSED = list(abi.Arguments())
 _LOW_BITS = AMPLE_ALIGNMENT_BYTES - 1
-_FP32_MAX = torch.finfo(torch.float32).max
+_FP32_LEAST, _FP32_MAX = 2.0**-149, torch.finfo(torch.float32).max
 
 
-def _read(value: Any, arguments: Arguments, slot: int) -> Hashable:
-    if isinstance(value, Tensor):
+def _read(value: Any, arguments: Arguments, slot: int) -> object:
+    if not isinstance(value, BlockScaled):
         address = arguments[slot] = value.data_ptr()
-        return (
-            value.shape,
-            value.stride(),
-            value.dtype,
-            value.get_device(),
-            value.requires_grad,
-            address & _LOW_BITS,
-        )
-    return type(value)
-
-
-def _read_block_scaled(value: BlockScaled, arguments: Arguments, slot: int) -> Hashable:
+        low = address & _LOW_BITS
+        return value.shape, value.stride(), value.dtype, value.get_device(), value.requires_grad, low
     data = arguments[slot] = value.data.data_ptr()
     scales = arguments[slot + 1] = value.scales.data_ptr()
     factor = value.global_scale
@@ -66,25 +56,32 @@ def _read_block_scaled(value: BlockScaled, arguments: Arguments, slot: int) -> H
     return value.signature, data & _LOW_BITS, scales & _LOW_BITS, address & _LOW_BITS, factor.requires_grad
 
 
-def _read_named(name: str, value: Any, arguments: Arguments) -> Hashable:
-    slot = SLOTS[name]
-    if isinstance(value, Tensor) or not hasattr(value, "__float__"):
-        return name, _read(value, arguments, slot)
+def _read_number(name: str, value: Any, arguments: Arguments) -> object:
     if _FP32_MAX < abs(value) < math.inf:
         raise OperandError(f"{name} is beyond float32's largest number, {_FP32_MAX:.4g}.")
-    arguments[slot + 1] = value
-    return name, type(value)
+    if name == "a_global_scale" and not _FP32_LEAST <= value < math.inf:
+        raise OperandError(
+            f"a_global_scale={value} must be positive and finite; leave it out to compute one."
+        )
+    arguments[SLOTS[name] + 1] = value
+    return type(value)
 
 
-def read(a: Any, b: Any, out: Any, operands: Mapping[str, Any]) -> tuple[Signature, Arguments]:
-    """May raise anything for operands that the full checks would refuse."""
+def read(
+    caller: object, a: Any, b: Any, out: Any, operands: Mapping[str, Any]
+) -> tuple[Signature, Arguments]:
+    """The signature starts with `caller`. May raise anything for operands that the full checks refuse."""
     arguments: Arguments = _UNUSED.copy()
     signature: Signature = (
-        (_read_block_scaled if isinstance(a, BlockScaled) else _read)(a, arguments, 0),
-        (_read_block_scaled if isinstance(b, BlockScaled) else _read)(b, arguments, 4),
-        _read(out, arguments, _OUT),
+        caller,
+        _read(a, arguments, _A),
+        _read(b, arguments, _B),
+        None if out is None else _read(out, arguments, _OUT),
     )
-    for name, value in operands.items():
-        if value is not None:
-            signature += (_read_named(name, value, arguments),)
+    if operands:
+        for name, value in operands.items():
+            if isinstance(value, Tensor):
+                signature += name, _read(value, arguments, SLOTS[name])
+            elif value is not None:
+                signature += name, _read_number(name, value, arguments)
     return signature, arguments

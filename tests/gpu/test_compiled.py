@@ -9,7 +9,8 @@ import cutjit
 from cutjit.runtime import flattening
 from cutjit.runtime.requests import Request
 
-M, N, K = 127, 464, 2880
+# On a GPU, the shape whose kernels other tests build anyway; on the emulated one, a quick shape.
+M, N, K = (127, 464, 2880) if torch.cuda.is_available() else (127, 48, 192)
 
 
 @pytest.fixture

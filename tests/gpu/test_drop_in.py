@@ -12,7 +12,8 @@ import cutjit
 
 LEADERBOARD = Path(__file__).parents[2] / "examples" / "leaderboard"
 FP4, E4M3, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e4m3fn, torch.float8_e8m0fnu
-M, N, K = 127, 464, 2880
+# On a GPU, the shape whose kernels other tests build anyway; on the emulated one, a quick shape.
+M, N, K = (127, 464, 2880) if torch.cuda.is_available() else (127, 48, 192)
 
 
 def custom_kernel(name):

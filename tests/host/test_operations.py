@@ -272,6 +272,15 @@ def test_a_kernel_converts_layouts_that_are_not_its_own(gpu):
     assert gpu.launches[-1][0] == kernel.config
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1), (1, 9, 5), (9, 1, 5), (9, 5, 1), (9, 5, 0)])
+def test_a_column_major_kernel_takes_matrices_whose_order_cannot_be_told(m, n, k):
+    layouts = {"a_layout": "column_major", "b_layout": "column_major"}
+    a, b = random_tensor("float16", m, k), random_tensor("float16", 2, n, k)
+    assert_product(cutjit.get_kernel(op="gemm", a="fp16", b="fp16", **layouts)(a, b), a, b)
+    for vectors in (a[0], a[:1], a[:1].repeat(2, 1)):
+        assert_matches(cutjit.gemv(b, vectors, config=layouts), reference.gemv(b, vectors))
+
+
 def test_a_warm_call_reads_new_addresses_and_numbers_and_selects_nothing(monkeypatch):
     def call(alpha):
         a, b = random_operand("nvfp4", 8, 64, global_scale=alpha + 1), random_operand("nvfp4", 16, 64)

@@ -1,4 +1,4 @@
-"""Hands an eager call to its plan, as one product or as a list of groups."""
+"""The form of `grouped_gemm` in which each operand is a list."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -26,7 +26,8 @@ def groups_of(a: Any, b: Any, out: Any, operands: Mapping[str, Any]) -> list[Val
     return list(groups)
 
 
-def dispatch(name: Hashable, origin: Origin, a: Any, b: Any, out: Any, operands: Mapping[str, Any]) -> Any:
+def run_grouped(name: Hashable, origin: Origin, a: Any, b: Any, out: Any, operands: Mapping[str, Any]) -> Any:
+    """Hands a call in either form to its plan."""
     if isinstance(a, (list, tuple)):
         groups = groups_of(a, b, out, operands)
         return plans.run_list(name, origin, groups) if groups else []

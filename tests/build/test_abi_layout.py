@@ -1,0 +1,67 @@
+"""abi.py against abi.h, by the C++ compiler's own layout of the structures."""
+
+import ctypes
+import subprocess
+
+from cutjit.codegen.render import TEMPLATES
+from cutjit.runtime import abi
+
+OPERAND_FIELDS = ("data", "scales", "global_scale.pointer", "global_scale.value")
+ARGUMENT_FIELDS = (
+    *(f"{name}.{field}" for name in "ab" for field in OPERAND_FIELDS),
+    *("c", "d", "alpha.pointer", "alpha.value", "beta.pointer", "beta.value"),
+    *("bias", "col_scale", "row_scale", "offsets"),
+)
+
+
+def leaves(value, path=""):
+    """The C++ path and the value of every number in nested named tuples."""
+    if not isinstance(value, tuple):
+        return [(path[1:], value)]
+    return [leaf for name, part in value._asdict().items() for leaf in leaves(part, f"{path}.{name}")]
+
+
+def numbered(value, numbers):
+    return (
+        type(value)(*(numbered(part, numbers) for part in value))
+        if isinstance(value, tuple)
+        else next(numbers)
+    )
+
+
+def test_cpp_reads_each_field_where_python_packed_it(tmp_path):
+    problem = numbered(abi.Problem(0, 0, 0), iter(range(1 << 40, 1 << 41)))
+    arguments = numbered(abi.Arguments(), iter(range(1, 100)))
+    expected = [(f"problems[1].{path}", value) for path, value in leaves(problem)]
+    expected += zip((f"arguments[1].{path}" for path in ARGUMENT_FIELDS), arguments, strict=True)
+    expected += [("count", 2), ("workspace", 1 << 45), ("stream", 1 << 46)]
+    checks = "".join(f'if ((int64_t){path} != {value}) return "{path}";\n' for path, value in expected)
+    source = f"""
+        #include "common/abi.h"
+        static_assert(sizeof(cutjit::Problem) == {abi.PROBLEM.size});
+        static_assert(sizeof(cutjit::Arguments) == {abi.ARGUMENTS.size});
+        using namespace cutjit;
+        size_t cutjit_workspace_bytes(Problem const* problems, int count) {{ return problems[count - 1].k; }}
+        Error cutjit_launch(Problem const* problems, Arguments const* arguments, int count,
+                            void* workspace, void* stream) {{ {checks} return nullptr; }}
+    """
+    command = [
+        "g++",
+        "-std=c++17",
+        "-shared",
+        "-fPIC",
+        f"-I{TEMPLATES}",
+        "-xc++",
+        "-",
+        "-o",
+        tmp_path / "abi.so",
+    ]
+    subprocess.run(command, input=source, text=True, check=True)
+    library = abi.bind(ctypes.CDLL(str(tmp_path / "abi.so")))
+
+    problems = abi.Problem(0, 0, 0).pack() + problem.pack()
+    assert library.workspace_bytes(problems, 2) == problem.k
+    assert library.launch(problems, abi.Arguments().pack() + arguments.pack(), 2, 1 << 45, 1 << 46) is None
+    assert (
+        library.launch(problems, arguments.pack() + abi.Arguments().pack(), 2, 0, 0) == b"arguments[1].a.data"
+    )

@@ -1,0 +1,155 @@
+"""Kernels by config, selection, and the package face, all without a GPU."""
+
+import pickle
+import subprocess
+import sys
+
+import pytest
+
+import cutjit
+from cutjit import ConfigError, KernelConfig, LaunchError
+from cutjit.codegen.family import Shape
+from cutjit.codegen.gpus import ARCHS, GPUS, usual_gpus
+from cutjit.runtime import devices, selection
+
+W4A16 = KernelConfig(op="gemm", a="bfloat16", b="nvfp4", arch="sm_90a")
+H100 = GPUS["H100-SXM"]
+
+
+def test_sources_keys_and_selection_do_not_import_torch():
+    program = """
+import sys, cutjit
+assert "jinja2" not in sys.modules
+kernel = cutjit.select(op="gemm", a="nvfp4", b="nvfp4", m=128, n=7168, k=2048, gpu="H100")
+assert kernel.key and kernel.source and kernel.config in cutjit.configs(kernel.config)
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_every_public_name_exists_and_no_other():
+    assert all(getattr(cutjit, name) for name in cutjit.__all__)
+    with pytest.raises(AttributeError):
+        cutjit.gem  # noqa: B018
+
+
+def test_spellings_of_one_config_give_one_kernel():
+    kernel = cutjit.get_kernel(W4A16)
+    same = [
+        cutjit.get_kernel({"op": "GEMM", "a": "bf16"}, b="nvfp4", arch="sm90", scale_rounding="even"),
+        cutjit.get_kernel(kernel.config),
+        pickle.loads(pickle.dumps(kernel)),
+    ]
+    assert {kernel, *same} == {kernel} and {each.key for each in same} == {kernel.key}
+    assert cutjit.get_kernel(W4A16, nvcc_flags="-lineinfo").key != kernel.key
+
+
+def test_configs_lists_distinct_completions_with_the_default_first():
+    listed = cutjit.configs(W4A16)
+    assert listed[0] == cutjit.get_kernel(W4A16).config and len(set(listed)) == len(listed) > 10
+    assert {config.tile for config in cutjit.configs(W4A16, tile=listed[-1].tile)} == {listed[-1].tile}
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("quantize_a", [False, True, "separate"])
+@pytest.mark.parametrize("shape", [Shape(1, 4096, 4096), Shape(4096, 1, 4096), Shape(129, 1857, 2896)])
+def test_every_candidate_is_a_config_that_resolves_to_itself(arch, quantize_a, shape):
+    request = W4A16.replace(arch=arch, quantize_a=quantize_a, epilogue="acc * row_scale")
+    ranking = selection.rank(request, shape, usual_gpus(arch)[0])
+    times = [candidate.estimate_us for candidate in ranking]
+    assert ranking and times == sorted(times)
+    for kernel in (candidate.kernel for candidate in ranking):
+        config = kernel.config
+        assert (config.op, config.a, config.b, config.epilogue) == (
+            "gemm",
+            "bfloat16",
+            "nvfp4",
+            "acc * row_scale",
+        )
+        assert config.out_dtype == "bfloat16" and bool(config.quantize_a) == bool(quantize_a)
+        assert cutjit.get_kernel(config).resolved == kernel.resolved
+
+
+def test_a_separate_quantisation_is_two_libraries_and_shares_the_product():
+    kernel = cutjit.get_kernel(W4A16, a="float16", b="mxfp4", quantize_a="separate", scale_rounding="floor")
+    product, quantizer = kernel.builds
+    assert (quantizer.config.op, quantizer.config.scale_rounding) == ("quantize", "floor")
+    assert quantizer.config.out_scale_layout == product.config.a_scale_layout
+    assert (
+        kernel.key == product.key == cutjit.get_kernel(W4A16, a="mxfp4", b="mxfp4", out_dtype="float16").key
+    )
+
+
+def test_a_gemm_of_one_row_shares_the_library_of_the_transposed_gemv():
+    gemm = cutjit.get_kernel(W4A16, schedule="m1_", epilogue="acc * col_scale + bias")
+    gemv = cutjit.get_kernel(W4A16, op="gemv", a="nvfp4", b="bfloat16", epilogue="acc * row_scale + bias")
+    assert gemm.key == gemv.key and gemm.config.tile[:2] == gemv.config.tile[1::-1]
+    families = [
+        {c.kernel.family.name for c in selection.rank(W4A16, Shape(m, 4096, 4096), H100)} for m in (1, 2)
+    ]
+    assert families[0] - families[1] == {"gemv"}
+
+
+def test_a_partial_config_fixes_its_fields():
+    tile = cutjit.configs(W4A16)[-1].tile
+    for m in (1, 100, 5000):
+        assert cutjit.select(W4A16, tile=tile, m=m, n=4096, k=4096).config.tile == tile
+
+
+def test_a_layout_that_the_best_family_cannot_read_is_converted():
+    request = KernelConfig(
+        op="gemm", a="nvfp4", b="nvfp4", a_scale_layout="128x4", b_scale_layout="row_major"
+    )
+    chosen = selection.choose(request, Shape(8192, 8192, 8192), GPUS["B200"])
+    product, converter = chosen.builds
+    assert product.config.b_scale_layout == converter.config.out_scale_layout == "128x4"
+    assert converter.config.a_scale_layout == "row_major"
+
+
+def test_the_buckets_of_m_meet_every_choice_and_a_layer_needs_few_builds():
+    def choices(ms):
+        return {selection.choose(W4A16, Shape(m, 4096, 4096), H100).resolved for m in ms}
+
+    assert choices(selection.m_buckets(3, 300)) == choices(range(3, 301))
+    assert len(choices(selection.m_buckets(1, 8192))) <= 12
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"m": -1}, "m=-1"),
+        ({"m": 1.5}, "m=1.5"),
+        ({"n": None}, "n=None"),
+        ({"groups": 4}, "only op=grouped_gemm"),
+        ({"op": "gemv"}, "only m and k"),
+        ({"op": None}, "needs op"),
+        ({"k": 24}, "K=24 .* multiple of 16"),
+        ({"gpu": "B200"}, "not arch=sm_90a"),
+        ({"gpu": "H1OO"}, "not one of"),
+        ({"b": "bfloat16", "quantize_a": True}, "quantize_a is refused"),
+    ],
+)
+def test_select_refuses(fields, message):
+    with pytest.raises(ConfigError, match=message):
+        cutjit.select(W4A16, **{"m": 8, "n": 64, "k": 64} | fields)
+
+
+@pytest.mark.parametrize(
+    ("device", "name", "arch"),
+    [
+        (("NVIDIA H100 80GB HBM3", 90, 132), "H100-SXM", "sm_90a"),
+        (("NVIDIA H100 PCIe", 90, 114), "H100-PCIe", "sm_90a"),
+        (("NVIDIA H200", 90, 132), "H200", "sm_90a"),
+        (("NVIDIA H20", 90, 78), "NVIDIA H20", "sm_90a"),
+        (("NVIDIA A10", 86, 72), "NVIDIA A10", "sm_80"),
+        (("NVIDIA GB10", 121, 48), "NVIDIA GB10", "sm_89"),
+    ],
+)
+def test_devices_are_described(device, name, arch):
+    gpu = devices.describe(*device)
+    assert (gpu.name, gpu.arch, gpu.sm_count) == (name, arch, device[2])
+
+
+def test_a_gpu_older_than_every_target_is_refused():
+    with pytest.raises(LaunchError, match="sm_75"):
+        devices.describe("Tesla T4", 75, 40)
