@@ -71,6 +71,9 @@ using Error = char const*;
 // more than one. The caller has checked shapes and alignment, and leaves out calls whose D is empty; K may
 // be 0, and single groups of a list may be empty.
 
+// A library whose main kernel asks for dynamic shared memory, which its machine code does not record, also
+// exports `int const cutjit_dynamic_smem_bytes`.
+
 // Needs no GPU. The workspace is uninitialised, 256-byte aligned, and the launch's own.
 CUTJIT_EXPORT size_t cutjit_workspace_bytes(cutjit::Problem const* problems, int count);
 

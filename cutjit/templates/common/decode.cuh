@@ -62,6 +62,19 @@ __device__ __forceinline__ void unpack(uint32_t word, __nv_bfloat162 (&pairs)[4]
   }
 }
 
+// The values of two e4m3 codes.
+__device__ __forceinline__ __half2 e4m3_pair(uint16_t codes) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 890
+  // There is no instruction for it. As with e2m1, the bits make the value times 2^-8. Only the NaN code
+  // carries out of its magnitude, which sets the last exponent bit that a NaN needs.
+  uint32_t const spread = __byte_perm(codes, 0, 0x4140), magnitudes = (spread & 0x007F007F) << 7;
+  uint32_t const bits = magnitudes | ((magnitudes + 0x00800080) & 0x40004000) | (spread & 0x00800080) << 8;
+  return __hmul2(bit_cast<__half2>(bits), __float2half2_rn(0x1p8f));
+#else
+  return __half2(__nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3));
+#endif
+}
+
 // Applies block scales to what `unpack` gives.
 //
 //   multipliers(codes)        turns two scale bytes into a pair of multipliers;
@@ -77,7 +90,7 @@ struct Decoder<Nvfp4, __half> {
   static constexpr float kFactor = 0x1p7f;
 
   static __device__ __forceinline__ Pair multipliers(uint16_t codes) {
-    return __hmul2(Pair(__nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3)), __float2half2_rn(0x1p7f));
+    return __hmul2(e4m3_pair(codes), __float2half2_rn(0x1p7f));
   }
   static __device__ __forceinline__ uint32_t scale(Pair pair, Pair multiplier) {
     return bit_cast<uint32_t>(__hmul2(pair, multiplier));
@@ -91,7 +104,7 @@ struct Decoder<Nvfp4, __nv_bfloat16> {
   static constexpr float kFactor = 0x1p7f;
 
   static __device__ __forceinline__ Pair multipliers(uint16_t codes) {
-    float2 const scales = __half22float2(__half2(__nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3)));
+    float2 const scales = __half22float2(e4m3_pair(codes));
     return __floats2bfloat162_rn(scales.x * 0x1p119f, scales.y * 0x1p119f);
   }
   static __device__ __forceinline__ uint32_t scale(Pair pair, Pair multiplier) {

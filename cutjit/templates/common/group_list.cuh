@@ -14,36 +14,51 @@ struct Call {
   Arguments arguments;
 };
 
-// Part of a `__grid_constant__` kernel parameter.
-template <Grouping Kind>
+// Part of a `__grid_constant__` kernel parameter. An `Entry` is what the kernel needs to know of one call.
+template <Grouping Kind, class Entry = Call>
 struct GroupList {
   static constexpr int kInline = Kind == Grouping::kList ? 8 : 1;
 
-  Call first[kInline];
-  Call const* all;  // Used only when the calls do not fit in `first`.
+  Entry const* all;  // Used only when the entries do not fit in `first`.
   int count;
+  Entry first[kInline];
 
-  __device__ __forceinline__ Call const& operator[](int group) const {
+  __device__ __forceinline__ Entry const& operator[](int group) const {
     if constexpr (Kind != Grouping::kList) return first[0];
     return count <= kInline ? first[group] : all[group];
   }
 
-  static size_t workspace_bytes(int count) { return count <= kInline ? 0 : count * sizeof(Call); }
+  static size_t workspace_bytes(int count) { return count <= kInline ? 0 : count * sizeof(Entry); }
+
+  // Calls `Error write(int group, Entry&)` for each group in turn.
+  template <class Write>
+  Error fill(int calls, void* workspace, void* stream, Write write) {
+    count = calls;
+    all = static_cast<Entry const*>(workspace);
+    Entry* const table =
+        count <= kInline ? first
+                         : static_cast<Entry*>(std::aligned_alloc(alignof(Entry), workspace_bytes(count)));
+    if (!table) return "out of host memory for the list of groups";
+    Error error = nullptr;
+    for (int i = 0; i < count && !error; ++i) error = write(i, table[i]);
+    if (table == first) return error;
+    if (!error) return upload(table, workspace, static_cast<cudaStream_t>(stream));
+    std::free(table);
+    return error;
+  }
 
   Error assign(Problem const* problems, Arguments const* arguments, int calls, void* workspace,
                void* stream) {
-    count = calls;
-    all = static_cast<Call const*>(workspace);
-    Call* const table = count <= kInline ? first : static_cast<Call*>(std::malloc(workspace_bytes(count)));
-    if (!table) return "out of host memory for the list of groups";
-    for (int i = 0; i < count; ++i) table[i] = {problems[i], arguments[i]};
-    return table == first ? nullptr : upload(table, workspace, static_cast<cudaStream_t>(stream));
+    return fill(calls, workspace, stream, [&](int i, Entry& entry) -> Error {
+      entry = {problems[i], arguments[i]};
+      return nullptr;
+    });
   }
 
  private:
   // Takes over `table`. A copy from pageable memory has read its source when it returns, unless it is being
   // captured: then it reads it at every replay, so the graph has to own it.
-  Error upload(Call* table, void* workspace, cudaStream_t stream) const {
+  Error upload(Entry* table, void* workspace, cudaStream_t stream) const {
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
     cudaGraph_t graph = nullptr;
     cudaError_t status = cudaStreamGetCaptureInfo(stream, &capture, nullptr, &graph);

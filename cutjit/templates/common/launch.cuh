@@ -42,11 +42,14 @@ struct LaunchShape {
   int smem_bytes = 0;    // The same in every launch of a kernel.
   int cluster = 1;       // Blocks along x; sm_90 and later.
   bool overlap = false;  // Programmatic dependent launch; sm_90 and later.
+  // An SM changes its split of L1 and shared memory only when idle. A kernel that is to run beside one that
+  // takes all the shared memory must ask for the same split.
+  bool most_smem_carveout = false;
 };
 
-// Raises a kernel's limit on dynamic shared memory, once for each device.
+// Sets a kernel's attributes for shared memory, once for each device.
 template <auto Kernel>
-Error allow_smem(int smem_bytes) {
+Error allow_smem(int smem_bytes, bool most_carveout = false) {
   static std::atomic<uint64_t> allowed_devices{0};
   int device;
   if (Error error = to_error(cudaGetDevice(&device))) return error;
@@ -54,6 +57,10 @@ Error allow_smem(int smem_bytes) {
   if (allowed_devices.load() & bit) return nullptr;
   Error error =
       to_error(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, smem_bytes));
+  if (!error && most_carveout) {
+    error = to_error(cudaFuncSetAttribute(Kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                          cudaSharedmemCarveoutMaxShared));
+  }
   if (!error) allowed_devices |= bit;
   return error;
 }
@@ -61,7 +68,7 @@ Error allow_smem(int smem_bytes) {
 template <auto Kernel, class Params>
 Error launch(LaunchShape const& shape, Params const& params, void* stream) {
   if (shape.smem_bytes > 0) {
-    if (Error error = allow_smem<Kernel>(shape.smem_bytes)) return error;
+    if (Error error = allow_smem<Kernel>(shape.smem_bytes, shape.most_smem_carveout)) return error;
   }
   cudaLaunchAttribute attributes[2]{};
   cudaLaunchConfig_t config{shape.grid,

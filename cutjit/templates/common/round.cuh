@@ -5,10 +5,9 @@
 #include <type_traits>
 
 #include "common/decode.cuh"
+#include "common/scale_rules.cuh"
 
 namespace cutjit {
-
-enum class ScaleRounding { kEven, kFloor, kCeil };
 
 template <class Element>
 using PairOf = std::conditional_t<std::is_same_v<Element, __half>, __half2, __nv_bfloat162>;
@@ -57,9 +56,7 @@ class BlockRounder<Nvfp4, Source, Rounding> {
   using Element = __half;
 
   __device__ __forceinline__ BlockRounder(float amax, float global_scale) {
-    float const wanted = amax == 0.0f ? 0.0f : __fdiv_rn(amax, __fmul_rn(6.0f, global_scale));
-    uint8_t const code = isfinite(amax) ? __nv_cvt_float_to_fp8(wanted, __NV_SATFINITE, __NV_E4M3) : 0x7F;
-    float const scale = __half2float(__half(__nv_cvt_fp8_to_halfraw(code, __NV_E4M3)));
+    float const scale = e4m3_value(nvfp4_scale_code(amax, global_scale));
     divisor_ = __fmul_rn(scale, global_scale);
     multiplier_ = divisor_ == 0.0f ? 0.0f : scale / Decoder<Nvfp4, Element>::kFactor;
   }
@@ -79,15 +76,10 @@ class BlockRounder<Mxfp4, Source, Rounding> {
  public:
   using Element = __nv_bfloat16;
 
-  // For amax = m 2^p, the scale is 2^(p - 2), doubled from m = 1.75 on (even) or past m = 1.5 (ceil):
-  // kCarry is what makes just those mantissas carry into the exponent.
   __device__ __forceinline__ BlockRounder(float amax, float /* global_scale */) {
-    constexpr uint32_t kCarry = Rounding == ScaleRounding::kEven   ? 0x200000
-                                : Rounding == ScaleRounding::kCeil ? 0x3FFFFF
-                                                                   : 0;
-    int const code = max(int((__float_as_uint(amax) + kCarry) >> 23) - 2, 0);
+    uint8_t const code = mx_scale_code<4, Rounding>(amax);
     inverse_ = bit_cast<Pair>(uint32_t(254 - code) * 0x00800080);
-    scale_ = broadcast(Decoder<Mxfp4, Element>::multipliers(isfinite(amax) ? code : 255), 0);
+    scale_ = broadcast(Decoder<Mxfp4, Element>::multipliers(code), 0);
   }
 
   __device__ __forceinline__ uint32_t operator()(uint32_t pair) const {
