@@ -322,3 +322,13 @@ def test_a_library_for_a_newer_libc_or_another_cuda_is_explained(built):
         cache.load(put(stand_in(tiny(), newer, nvcc=built.built.nvcc, libc="glibc 9.0")))
     with pytest.raises(ToolchainError, match=r"built for CUDA 99.*no CUDA 99 runtime"):
         cache.load(stand_in(tiny(), library, nvcc="99.0.0"))
+
+
+def test_doctor_tries_loading_a_bundle(built, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("CUTJIT_BUNDLES", str(tmp_path / "bundle"))
+    cache.write_bundle(tmp_path / "bundle", [built], {})
+    status, out, _ = command(capsys, "doctor")
+    assert (status, "1 kernels for sm_90a" in out) == (0, True)
+    cache.write_bundle(tmp_path / "bundle", [built, stand_in(tiny(1), nvcc="99.0.0")], {})
+    status, out, _ = command(capsys, "doctor")
+    assert (status, "built for CUDA 99" in out) == (1, True)
