@@ -11,7 +11,7 @@ import torch
 
 from cutjit.codegen import shortlist
 from cutjit.codegen.config import KernelConfig
-from cutjit.runtime import layouts, quantize_torch
+from cutjit.runtime import layouts
 from cutjit.runtime.block_scaled import BlockScaled, GlobalScale, read_global_scale
 from cutjit.runtime.fit import layouts_of
 from cutjit.runtime.matrices import row_strides
@@ -52,7 +52,7 @@ def _global_scale(a: torch.Tensor, offsets: torch.Tensor | None) -> torch.Tensor
         return global_scale_of(a)
     # Rows past the last end belong to no group, and may hold anything.
     is_used = torch.arange(len(a), device=a.device) < offsets[-1]
-    return quantize_torch.global_scale_of(torch.where(is_used.unsqueeze(1), a, 0))
+    return global_scale_of(torch.where(is_used.unsqueeze(1), a, 0))
 
 
 def _per_row(factor: torch.Tensor, rows: int, offsets: torch.Tensor) -> torch.Tensor:

@@ -50,11 +50,13 @@ class Candidate:
     def builds(self) -> tuple[Kernel, ...]:
         """Every kernel that such a call could launch."""
         stored = self.stored
-        if not stored.quantize_a or stored.b != "nvfp4" or self.resolved.quantizer:
+        # A call that gives no global scale needs a library that finds one.
+        finds_it_itself = self.resolved.quantizer and stored.grouping != "offsets"
+        if not stored.quantize_a or stored.b != "nvfp4" or finds_it_itself:
             return self.launches
-        # This library also finds the global scale, for a call that gives none.
+
         amax = KernelConfig(op="quantize", a=stored.a, out_dtype="nvfp4", out_scale_layout="row_major")
-        return (*self.launches, Kernel(resolve(unchecked_replace(amax, arch=stored.arch))))
+        return tuple(dict.fromkeys((*self.launches, Kernel(resolve(amax.replace(arch=stored.arch))))))
 
 
 def bucket(m: int) -> int:

@@ -295,6 +295,21 @@ def test_a_warm_call_reads_new_addresses_and_numbers_and_selects_nothing(monkeyp
     call(-3.0)
 
 
+def test_a_program_exported_with_version_1_of_the_operators_runs():
+    x, w = (
+        random_tensor("float16", 4, 64),
+        random_operand("nvfp4", 8, 64, scale_layout="128x4", global_scale=3.0),
+    )
+    cutjit.gemm  # noqa: B018 (importing the operations registers their operators)
+    arguments = [x, w.data, w.scales], [3.0, 0.5], "a=tensor b=nvfp4,row_major,128x4,number alpha=number"
+    request = "[1, 'gemm', 'torch.float32', 'alpha * acc', None, {'arch': 'sm_90a'}]"
+    [out] = torch.ops.cutjit.gemm(*arguments, request)
+    assert out.dtype == torch.float32
+    assert_product(out, x, w, "acc / 2")
+    with pytest.raises(cutjit.ConfigError, match="version 2"):
+        torch.ops.cutjit.gemm(*arguments, request.replace("1", "2", 1))
+
+
 def test_the_number_of_plans_is_bounded(monkeypatch):
     monkeypatch.setattr(plans, "MOST_PLANS", 4)
     b = random_operand("nvfp4", 8, 32)
