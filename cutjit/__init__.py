@@ -17,7 +17,7 @@ from cutjit.errors import (
 )
 
 if TYPE_CHECKING:
-    from cutjit import nn
+    import cutjit.nn as nn
     from cutjit.cache import stats
     from cutjit.codegen.config import KernelConfig
     from cutjit.runtime.block_scaled import BlockScaled
