@@ -16,6 +16,9 @@ def pytest_configure(config):
     # A bundle, a remote or a recording of the developer's would change what the tests see.
     for name in [name for name in os.environ if name.startswith("CUTJIT_") and name != "CUTJIT_CACHE_DIR"]:
         del os.environ[name]
+    # Workers that each start a thread for every core spend their time waiting for each other.
+    if hasattr(config, "workerinput"):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     # xdist's workers inherit the variable, so that they share one cache and build each kernel once.
     if not os.environ.get("CUTJIT_CACHE_DIR"):
         cache_dir = os.environ["CUTJIT_CACHE_DIR"] = tempfile.mkdtemp(prefix="cutjit-tests-")

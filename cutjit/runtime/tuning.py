@@ -85,6 +85,12 @@ def _hold(contest: Contest, built: Mapping[Kernel, Outcome]) -> Tuning:
     return Tuning(contest.request, contest.shape, tuple(trials))
 
 
+def _too_large(contest: Contest) -> Tuning:
+    failure = "The GPU has too little free memory for the operands and their float64 reference."
+    trials = (Trial(each.kernel.config, each.estimate_us, failure=failure) for each in contest.candidates)
+    return Tuning(contest.request, contest.shape, tuple(trials))
+
+
 def _keep(tuning: Tuning, first_m: int, gpu: Gpu) -> None:
     if tuning.best and tuning.best.time_us:
         # Selection rounds M up to a bucket before it looks for a winner.
@@ -126,7 +132,10 @@ def tune(
             on_progress=lambda done, total: bar.update(building, completed=done, total=total),
         )
         for contest in bar.track(contests, description="Timing"):
-            results.append(_hold(contest, built))
+            try:
+                results.append(_hold(contest, built))
+            except torch.OutOfMemoryError:
+                results.append(_too_large(contest))
             if keep:
                 _keep(results[-1], contest.first_m, gpu)
     return results

@@ -64,6 +64,12 @@ def test_nothing_is_kept_if_all_fail_or_if_so_asked(monkeypatch, tuning_file):
     assert not tuning_file.exists()
 
 
+def test_a_shape_too_large_for_the_gpu_stops_no_other():
+    huge, small = cutjit.tune([WORKLOAD | {"m": 1 << 30, "tile": TILES[0]}, WORKLOAD], candidates=1)
+    assert "too little free memory" in huge.trials[0].failure
+    assert small.best
+
+
 @pytest.mark.parametrize("options", [[], ["--json"]])
 def test_the_command_reports_the_gain(tmp_path, capsys, tuning_file, options):
     manifest = tmp_path / "serve.json"
