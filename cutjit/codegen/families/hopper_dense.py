@@ -35,17 +35,18 @@ class HopperDense(BuilderFamily):
     def mma_tiles(self, product: Product, schedule: str) -> Legal:
         threads = warp_groups.threads_per_tile(schedule)
         row_step = _WGMMA_ROWS * threads // 128
-        # fp8's wgmma sums with less than fp32's precision, so CUTLASS moves its sums into a second set of
-        # accumulators after every 128 of K. It can do that only between stages.
+        # fp8 is summed one stage and one wgmma at a time, in registers of its own, and then added in fp32.
         is_fp8 = product.bits == 8
         depths = (128, 64) if is_fp8 else (64, 32, 128)
-        most_elements = warp_groups.MOST_ACCUMULATORS * threads // (1 + is_fp8)
+        partial_rows = row_step * is_fp8
+        most_elements = warp_groups.MOST_ACCUMULATORS * threads
         default = (row_step, 128 if is_fp8 else 256, depths[0])
         tiles = itertools.product(range(row_step, 257, row_step), range(8, 257, 8), depths)
         return Legal(
-            [default, *(tile for tile in tiles if tile[0] * tile[1] <= most_elements)],
+            [default, *(tile for tile in tiles if (tile[0] + partial_rows) * tile[1] <= most_elements)],
             f"a {schedule} tile's M is a multiple of {row_step} and its N of 8, both up to 256, and its K is "
-            f"one of {sorted(depths)}; M x N is at most {most_elements}, to fit in registers",
+            f"one of {sorted(depths)}; {f'(M + {partial_rows})' if is_fp8 else 'M'} x N is at most "
+            f"{most_elements}, to fit in registers",
         )
 
     def cluster_shapes(self, product: Product) -> Legal:

@@ -42,7 +42,7 @@ class Gemm {
     if (Launcher::kClusterSize > 2 && !kIsStreamK && !Kernel::IsSchedDynamicPersistent) {
       arguments.hw_info.max_active_clusters = Launcher::resident_clusters();
     }
-    // Stream-K follows the memset of its own barriers, and so has no kernel to overlap with.
+    // Stream-K follows the memset of its own barriers, and is built without the wait for a previous kernel.
     return Launcher::launch(arguments, /*overlap=*/!kIsStreamK, workspace, stream);
   }
 
@@ -56,19 +56,15 @@ class Gemm {
   }
 
   // Swizzling makes a wave of tiles squarer, so that it reads less. But CUTLASS pads both sides of the grid
-  // of clusters to a multiple of the swizzle, and computes the padding: take the widest that adds no wave.
+  // of clusters to a multiple of the swizzle, and computes the padding: take the widest that needs none.
   static int swizzle_for(Problem const& problem) {
     typename Kernel::TileShape const tile{};
     typename Kernel::ClusterShape const cluster{};
     int64_t const rows =
         ceil_div<int64_t>(problem.m, cute::size<0>(tile) * cute::size<0>(cluster) / kBlocksPerMma);
     int64_t const columns = ceil_div<int64_t>(problem.n, cute::size<1>(tile) * cute::size<1>(cluster));
-    int64_t const wave = kIsStreamK ? 1 : std::max<int64_t>(problem.sm_count / Launcher::kClusterSize, 1);
-    auto const waves = [&](int64_t width) {
-      return ceil_div(ceil_div(rows, width) * ceil_div(columns, width) * width * width * problem.batch, wave);
-    };
-    int swizzle = waves(1) > 1 ? 8 : 1;
-    while (waves(swizzle) > waves(1)) swizzle /= 2;
+    int swizzle = 8;
+    while (rows % swizzle || columns % swizzle) swizzle /= 2;
     return swizzle;
   }
 

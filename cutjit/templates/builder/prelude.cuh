@@ -1,11 +1,8 @@
-// Sets CUTLASS up and declares its builders. It comes before every other CUTLASS header.
+// Declares CUTLASS's builders. It comes before every other CUTLASS header.
 //
 // CUTLASS's umbrella headers pull in every mainloop and kernel of every architecture, so a source names the
 // three that it instantiates instead.
 #pragma once
-
-#define CUTLASS_ENABLE_GDC_FOR_SM90
-#define CUTLASS_ENABLE_GDC_FOR_SM100
 
 #include "builder/tensor_map.cuh"
 
