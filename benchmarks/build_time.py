@@ -48,7 +48,10 @@ def _build_seconds(config: cutjit.KernelConfig) -> float:
 
 
 def _extension_seconds(config: cutjit.KernelConfig, folder: Path) -> float:
-    """Builds the same source as a torch extension. Unlike cutjit's times, this leaves out torch's import."""
+    """Builds the same source as a torch extension, with the headers that `load_inline` adds by default.
+
+    Unlike cutjit's times, this one leaves out torch's import.
+    """
     from torch.utils.cpp_extension import load_inline
 
     recipe = cutjit.get_kernel(config).recipe
@@ -58,7 +61,7 @@ def _extension_seconds(config: cutjit.KernelConfig, folder: Path) -> float:
     load_inline(  # type: ignore[no-untyped-call]
         "baseline",
         cpp_sources=f"{_BINDING};",
-        cuda_sources=f"#include <torch/extension.h>\n{recipe.source}\n{_BINDING} {_BINDING_BODY}\n",
+        cuda_sources=f"{recipe.source}\n{_BINDING} {_BINDING_BODY}\n",
         functions=["workspace_bytes"],
         extra_cuda_cflags=[flag for flag in flags.nvcc_flags(recipe) if not flag.startswith("-std=")],
         extra_include_paths=[str(folder), *(str(cutlass.root() / name) for name in cutlass.INCLUDE_DIRS)],
