@@ -56,6 +56,8 @@ class Alignment:
     swizzled_scale_bytes: int = 16
     needs_zero_scale_padding: bool = False
     """Whether the kernel multiplies by the padding columns of swizzled scales."""
+    writes_past_rows: bool = False
+    """Whether the kernel writes each row of `out` up to a multiple of `out_bytes`, as a TMA store does."""
 
 
 class Family(ABC):

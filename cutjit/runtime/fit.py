@@ -112,6 +112,10 @@ def fit(resolved: Resolved, stored: KernelConfig, placement: Placement) -> Fit:
             group = BLOCK_FORMATS[element].block * _SCALE_COLUMN_GROUP
             if needs.needs_zero_scale_padding and any(shape.k % group for shape in placement.shapes):
                 copies.add(f"{name}_scales")
+    if needs.writes_past_rows:
+        lengths = (shape.m if stored.op == "gemv" else shape.n for shape in placement.shapes)
+        if any(length * ELEMENT_BITS[str(stored.out_dtype)] // 8 % needs.out_bytes for length in lengths):
+            copies.add("out")
     copies.update(name for name, bytes_ in placement.alignments.items() if bytes_ < needed.get(name, 1))
     return Fit(frozenset(copies), converters)
 

@@ -4,6 +4,7 @@ import pytest
 
 import cutjit
 from cutjit.codegen.family import Shape
+from cutjit.runtime.fit import Placement, fit
 
 HOPPER = {"op": "gemm", "a": "bf16", "b": "bf16", "arch": "sm_90a"}
 HOPPER_FP8 = {**HOPPER, "a": "e4m3", "b": "e4m3"}
@@ -126,3 +127,9 @@ def test_selection_covers_a_layer_with_few_kernels_and_larger_tiles_for_more_row
     assert len(set(chosen)) <= 12
     first, last = chosen[0].config.tile, chosen[-1].config.tile
     assert first[0] * first[1] <= last[0] * last[1] >= 128 * 128
+
+
+@pytest.mark.parametrize(("n", "copies"), [(24, set()), (21, {"out"})])
+def test_an_aligned_output_is_still_copied_if_its_rows_end_within_16_bytes(n, copies):
+    kernel = cutjit.get_kernel(HOPPER)
+    assert fit(kernel.resolved, kernel.config, Placement((Shape(70, n, 99),), {})).copies == copies

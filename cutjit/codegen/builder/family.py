@@ -183,11 +183,17 @@ class BuilderFamily(Family):
 
     def alignment(self, config: KernelConfig) -> Alignment:
         tma_bytes = TMA_ALIGNMENT_BITS // 8
-        return Alignment(tma_bytes, tma_bytes, tma_bytes, needs_zero_scale_padding=config.a in BLOCK_FORMATS)
+        return Alignment(
+            a_bytes=tma_bytes,
+            b_bytes=tma_bytes,
+            out_bytes=tma_bytes,
+            needs_zero_scale_padding=config.a in BLOCK_FORMATS,
+            writes_past_rows=True,
+        )
 
 
 def _block_scaled_refusal(product: Product, shape: Shape) -> str | None:
-    """What `can_implement` refuses. Dense kernels go by TMA's own, weaker rule, which is about strides."""
+    """What `can_implement` refuses. Dense kernels have no family to fall back on, and take padded copies."""
     for name, extent, bits in (("K", shape.k, product.bits), ("N", shape.n, product.out_bits)):
         if extent % (multiple := TMA_ALIGNMENT_BITS // bits):
             return f"{name}={extent} is not a multiple of {multiple}"
