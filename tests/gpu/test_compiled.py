@@ -6,7 +6,7 @@ import torch
 from reference import assert_matches, assert_product, random_operand, random_tensor
 
 import cutjit
-from cutjit.runtime import flattening
+from cutjit.runtime import flattening, operators  # noqa: F401 (the import registers the operators)
 from cutjit.runtime.requests import Request
 
 # On a GPU, the shape whose kernels other tests build anyway; on the emulated one, a quick shape.

@@ -10,7 +10,7 @@ from emulated_gpu import EmulatedGpu
 from reference import assert_matches, assert_product, random_operand, random_tensor
 
 import cutjit
-from cutjit.runtime import plans
+from cutjit.runtime import operators, plans  # noqa: F401 (the import registers the operators)
 
 GPUS = {
     "H100": ("NVIDIA H100 80GB HBM3", 90, 132),
@@ -300,7 +300,6 @@ def test_a_program_exported_with_version_1_of_the_operators_runs():
         random_tensor("float16", 4, 64),
         random_operand("nvfp4", 8, 64, scale_layout="128x4", global_scale=3.0),
     )
-    cutjit.gemm  # noqa: B018 (importing the operations registers their operators)
     arguments = [x, w.data, w.scales], [3.0, 0.5], "a=tensor b=nvfp4,row_major,128x4,number alpha=number"
     request = "[1, 'gemm', 'torch.float32', 'alpha * acc', None, {'arch': 'sm_90a'}]"
     [out] = torch.ops.cutjit.gemm(*arguments, request)
