@@ -20,7 +20,7 @@ ROUNDS = 60
 Call = Callable[[], object]
 
 
-def _calls(dense: bool) -> dict[str, Call]:
+def _calls(dense: bool, schedule: str | None) -> dict[str, Call]:
     x, weight = (torch.randn(rows, K, dtype=torch.bfloat16, device="cuda") for rows in (M, N))
     transposed, out, bias = weight.t(), x.new_empty(M, N), x.new_zeros(N)
     a, w = (cutjit.quantize(each.cpu(), "nvfp4").to("cuda") for each in (x, weight))
@@ -32,10 +32,11 @@ def _calls(dense: bool) -> dict[str, Call]:
         name: str, a: torch.Tensor | cutjit.BlockScaled, b: torch.Tensor | cutjit.BlockScaled
     ) -> dict[str, Call]:
         a_format, b_format = name.split(" x ")
-        kernel = cutjit.select(op="gemm", a=a_format, b=b_format, m=M, n=N, k=K)
+        config = cutjit.KernelConfig(schedule=schedule) if schedule and b_format == "nvfp4" else None
+        kernel = cutjit.select(config, op="gemm", a=a_format, b=b_format, m=M, n=N, k=K)
         return {
             f"{name}: kernel(a, b, out=out)": lambda: kernel(a, b, out=out),
-            f"{name}: gemm(a, b, out=out)": lambda: cutjit.gemm(a, b, out=out),
+            f"{name}: gemm(a, b, out=out)": lambda: cutjit.gemm(a, b, out=out, config=config),
         }
 
     calls: dict[str, Call] = {"torch.mm(a, b, out=out)": lambda: torch.mm(x, transposed, out=out)}
@@ -66,11 +67,14 @@ def main() -> None:
     parser.add_argument(
         "--dense", action="store_true", help="also time bf16 x bf16, which takes a minute to build"
     )
+    parser.add_argument(
+        "--schedule", help="fix this schedule, and so the family, for the FP4 calls with out="
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "This benchmark needs a GPU.\n")
-    times = measure(_calls(options.dense))
+    times = measure(_calls(options.dense, options.schedule))
     if options.json:
         print(json.dumps({"gpu": torch.cuda.get_device_name(), "host_us": times}, indent=2))
         return
