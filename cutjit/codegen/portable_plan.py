@@ -7,7 +7,6 @@ import itertools
 from dataclasses import dataclass
 
 from cutjit.codegen.config import Extents, KernelConfig
-from cutjit.codegen.formats import FP4_FORMATS
 from cutjit.codegen.gpus import KIB, SMEM_CAPACITY_BYTES
 
 SLICE_ELEMENTS = 128
@@ -31,16 +30,16 @@ class Plan:
     warp_rows: int
     planes: int
     """2 if each token is multiplied as the sum of two."""
-    has_packed_tokens: bool
+    split_k: int
     smem_capacity_bytes: int
 
     @staticmethod
-    def of(config: KernelConfig, tile: Extents | None = None) -> Plan:
-        tile = tile or config.tile
+    def of(config: KernelConfig, tile: Extents | None = None, split_k: int | None = None) -> Plan:
+        tile, split_k = tile or config.tile, split_k or config.split_k or 1
         assert tile is not None and config.schedule is not None and config.arch is not None
         is_split = (config.a, config.b) == ("float16", "mxfp4") and not config.quantize_a
         capacity_bytes = SMEM_CAPACITY_BYTES[config.arch]
-        return Plan(tile, WARP_ROWS[config.schedule], 1 + is_split, config.a in FP4_FORMATS, capacity_bytes)
+        return Plan(tile, WARP_ROWS[config.schedule], 1 + is_split, split_k, capacity_bytes)
 
     @property
     def teams(self) -> int:
@@ -61,10 +60,11 @@ class Plan:
 
     @property
     def smem_bytes(self) -> int:
-        """The staged tokens, whose place the teams' sums take at the end."""
+        """The staged tokens, whose place the teams' sums take at the end, and the cluster's sums."""
         stages = 1 if self.team_warps == 1 else 2
         token_bytes = max(stages * self.planes * _STAGED_TOKEN_BYTES, 4 * (self.tile[1] + 4))
-        return self.teams * self.tile[0] * token_bytes
+        inbox_tokens = self.tile[0] + -self.tile[0] % self.split_k if self.split_k > 1 else 0
+        return self.teams * self.tile[0] * token_bytes + 4 * inbox_tokens * self.tile[1]
 
     @property
     def registers(self) -> int:
@@ -93,4 +93,4 @@ _TILES = list(itertools.product((8, 16, 32, 64, 128), (16, 32, 64, 128, 256), (1
 
 @functools.lru_cache(maxsize=256)
 def legal_tiles(config: KernelConfig) -> list[Extents]:
-    return [tile for tile in _TILES if Plan.of(config, tile).fits]
+    return [tile for tile in _TILES if Plan.of(config, tile, split_k=1).fits]

@@ -12,7 +12,6 @@ PIECE_ELEMENTS = 32
 """A thread reads FP4 data 16 bytes at a time."""
 
 _LARGEST_EXTENT = (1 << 31) - (1 << 16) - 1
-_ARCHS_WITHOUT_OVERLAP = ("sm_80", "sm_89")
 
 
 def cpp_matrix(config: KernelConfig, operand: str) -> str:
@@ -34,16 +33,16 @@ def cpp_source(config: KernelConfig, operand: str) -> str:
     return f"Quantized<{CPP_TYPES[element]}, {config.b.capitalize()}, ScaleRounding::k{rounding}>"
 
 
-def overlaps(config: KernelConfig) -> bool:
-    """Whether the target has programmatic dependent launch."""
-    return config.arch not in _ARCHS_WITHOUT_OVERLAP
+def is_hopper_or_later(config: KernelConfig) -> bool:
+    """Whether the target has programmatic dependent launch and clusters."""
+    return config.arch not in ("sm_80", "sm_89")
 
 
 def common_context(config: KernelConfig) -> dict[str, Any]:
     assert config.out_dtype is not None and config.epilogue is not None
     return {
         "output": CPP_TYPES[config.out_dtype],
-        "overlap": overlaps(config),
+        "overlap": is_hopper_or_later(config),
         **inline_context(config.epilogue),
     }
 

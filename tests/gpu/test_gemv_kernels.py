@@ -8,9 +8,9 @@ import warp_cases as cases
 import cutjit
 
 KERNELS = [
-    "schedule=gemv_dp4a a=nvfp4 b=nvfp4 tile=16x1x2048",
+    "schedule=gemv_dp4a a=nvfp4 b=nvfp4 tile=8x1x2048",
     "schedule=gemv_dp4a a=nvfp4 b=nvfp4 tile=32x1x256 a_scale_layout=128x4 b_scale_layout=128x4",
-    "schedule=gemv_dp4a a=mxfp4 b=mxfp4 tile=8x1x4096 a_scale_layout=128x4",
+    "schedule=gemv_dp4a a=mxfp4 b=mxfp4 tile=4x1x4096 a_scale_layout=128x4",
     "schedule=gemv_mma a=nvfp4 b=nvfp4 tile=32x1x1024 a_layout=prepared b_scale_layout=aiter",
     "schedule=gemv_mma a=nvfp4 b=bfloat16 tile=8x1x2048",
     "schedule=gemv_mma a=mxfp4 b=float16 tile=16x1x512 a_layout=aiter a_scale_layout=aiter",

@@ -9,7 +9,7 @@ import warp_cases as cases
 
 EXACT = [
     "a=nvfp4 b=nvfp4 schedule=mma_32 tile=64x128x128",
-    "a=nvfp4 b=nvfp4 schedule=mma_64 tile=16x64x512 a_scale_layout=128x4 b_scale_layout=aiter",
+    "a=nvfp4 b=nvfp4 schedule=mma_64 tile=16x64x512 split_k=3 a_scale_layout=128x4 b_scale_layout=aiter",
     "a=mxfp4 b=mxfp4 schedule=mma_32 tile=32x256x128 a_scale_layout=aiter b_layout=prepared",
     "a=bfloat16 b=nvfp4 schedule=mma_32 tile=16x64x1024 b_layout=prepared",
     "a=float16 b=mxfp4 schedule=mma_16 tile=8x32x256",
@@ -18,11 +18,13 @@ FUSED = [
     "a=bfloat16 b=mxfp4 schedule=mma_16 tile=16x64x512 quantize_a=fused b_layout=aiter b_scale_layout=aiter",
     "a=float16 b=nvfp4 schedule=mma_32 tile=8x32x512 quantize_a=fused b_scale_layout=128x4",
 ]
-BY_OFFSETS = "grouping=offsets a=nvfp4 b=nvfp4 schedule=mma_32 tile=32x64x256 a_scale_layout=128x4"
+BY_OFFSETS = "grouping=offsets a=nvfp4 b=nvfp4 schedule=mma_32 tile=32x64x256 split_k=2 a_scale_layout=128x4"
 BY_LIST = "grouping=list a=bfloat16 b=nvfp4 schedule=mma_32 tile=16x64x256"
 
 
 def kernel_of(fields):
+    if "split_k" in fields and torch.cuda.get_device_capability() < (9, 0):
+        fields += " split_k=1"  # There are no clusters.
     return cases.kernel_of("grouped_gemm" if "grouping" in fields else "gemm", fields, out_dtype="float32")
 
 

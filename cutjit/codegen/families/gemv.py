@@ -11,14 +11,24 @@ from cutjit.codegen.family import Alignment, Family, Legal, Rule, Shape, float_o
 from cutjit.codegen.formats import FP4_FORMATS, HALF_DTYPES
 from cutjit.codegen.gpus import ARCHS, Gpu
 
-_TEAM_ROWS = 8
-_DEFAULT_TILE = (16, 1, 2048)
-_TILES = [
-    (m, 1, k)
-    for m in (8, 16, 32, 64, 128)
-    for k in (256, 512, 1024, 2048, 4096, 8192)
-    if 32 <= m // _TEAM_ROWS * k // warp.PIECE_ELEMENTS <= 256
-]
+# A 16-bit vector's piece is four times the matrix's, so more rows share it. From gemv on an H100.
+_TEAM_ROWS = {"gemv_dp4a": 4, "gemv_mma": 8}
+_DEFAULT_TILE = (8, 1, 2048)
+
+
+def _tile(config: KernelConfig) -> Legal:
+    rows = _TEAM_ROWS[config.schedule or ""]
+    tiles = [
+        (m, 1, k)
+        for m in (4, 8, 16, 32, 64, 128)
+        for k in (256, 512, 1024, 2048, 4096, 8192)
+        if m >= rows and 32 <= m // rows * k // warp.PIECE_ELEMENTS <= 256
+    ]
+    return Legal(
+        sorted(tiles, key=lambda tile: tile != _DEFAULT_TILE),
+        f"a thread takes {rows} rows by {warp.PIECE_ELEMENTS} of K, a block has 32 to 256 threads, M and K "
+        "are powers of two, N is 1, and K is at least 256",
+    )
 
 
 def _schedule(config: KernelConfig) -> Legal:
@@ -43,11 +53,7 @@ class Gemv(Family):
         "b_layout": only("row_major", because="the vector is contiguous"),
         "a_scale_layout": lambda config: fp4_products.scale_layouts(config.a, config.a_layout),
         "b_scale_layout": lambda config: fp4_products.scale_layouts(config.b, config.b_layout),
-        "tile": only(
-            *sorted(_TILES, key=lambda tile: tile != _DEFAULT_TILE),
-            because=f"a thread takes {_TEAM_ROWS} rows by {warp.PIECE_ELEMENTS} of K, a block has 32 to 256 "
-            "threads, M and K are powers of two, N is 1, and K is at least 256",
-        ),
+        "tile": _tile,
     }
 
     def serves(self, config: KernelConfig) -> bool:
@@ -68,7 +74,7 @@ class Gemv(Family):
             "matrix": warp.cpp_matrix(config, "a"),
             "vector": warp.cpp_matrix(config, "b") if is_integer else warp.cpp_source(config, "b"),
             "dot": "IntegerDot" if is_integer else "MmaDot",
-            "team_rows": _TEAM_ROWS,
+            "team_rows": _TEAM_ROWS[config.schedule or ""],
             **warp.common_context(config),
         }
 

@@ -13,6 +13,7 @@ from cutjit.codegen.gpus import ARCHS, Gpu
 from cutjit.codegen.portable_plan import SLICE_ELEMENTS, WARP_ROWS, Plan, legal_tiles
 
 _DEFAULT_TILE = (64, 128, 128)
+_MOST_SPLIT_K = 4
 
 
 def _quantize_a(config: KernelConfig) -> Legal | None:
@@ -28,6 +29,17 @@ def _tile(config: KernelConfig) -> Legal:
         f"{WARP_ROWS[config.schedule or '']} of N "
         f"and {SLICE_ELEMENTS} of K, at most 16 warps, at least N threads and two rows of M for each warp "
         "along N; and it must fit in registers and shared memory",
+    )
+
+
+def _split_k(config: KernelConfig) -> Legal:
+    if not warp.is_hopper_or_later(config):
+        return Legal(
+            [1], f"K is split over a cluster, which {config.arch} lacks; a longer tile splits it too"
+        )
+    return Legal(
+        [blocks for blocks in range(1, _MOST_SPLIT_K + 1) if Plan.of(config, split_k=blocks).fits],
+        f"K is split over at most {_MOST_SPLIT_K} blocks, whose sums must fit in shared memory",
     )
 
 
@@ -47,6 +59,7 @@ class Portable(Family):
         "a_scale_layout": lambda config: fp4_products.scale_layouts(config.a, config.a_layout),
         "b_scale_layout": lambda config: fp4_products.scale_layouts(config.b, config.b_layout),
         "tile": _tile,
+        "split_k": _split_k,
     }
 
     def serves(self, config: KernelConfig) -> bool:

@@ -77,12 +77,12 @@ struct SignedParts {
 __device__ __forceinline__ SignedParts signed_parts(uint32_t word, int half, uint32_t low_table) {
   auto const look_up = [&](uint32_t codes) {
     uint32_t bytes;
-    asm("prmt.b32 %0, %1, %2, %3;"
-        : "=r"(bytes)
-        : "r"(low_table), "n"(kHighTable), "r"(codes >> (16 * half)));
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low_table), "n"(kHighTable), "r"(codes));
     return bytes;
   };
-  return {look_up(word), look_up(select_bits(0x88888888, ~word, word))};
+  // The dot product is `word >> 16`, but off the logic unit, which is the busiest.
+  uint32_t const codes = half ? __dp2a_lo(word, 0x0100u, 0u) : word;
+  return {look_up(codes), look_up(codes ^ 0x8888)};
 }
 
 // Subtracts four bytes below 128 from four others. The top bits stop borrows from crossing.
@@ -91,7 +91,7 @@ __device__ __forceinline__ int subtract_bytes(uint32_t x, uint32_t y) {
 }
 
 __device__ __forceinline__ float2 scale_values(Nvfp4, uint16_t codes) {
-  return __half22float2(__half2(__nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3)));
+  return __half22float2(e4m3_pair(codes));
 }
 
 __device__ __forceinline__ float2 scale_values(Mxfp4, uint16_t codes) {

@@ -95,40 +95,45 @@ __global__ void __launch_bounds__(Plan<Config>::kThreads) kernel(__grid_constant
   int const member = threadIdx.x % Plan::kTeamThreads;
   int const first_row = Plan::first_row(team);
 
-  warp::PieceReader<Matrix, typename Plan::Rows, Aligned> const reader(
-      Matrix(arguments.a, problem.a, k, batch), first_row, m);
+  Matrix const matrix(arguments.a, problem.a, k, batch);
+  warp::PieceReader<Matrix, typename Plan::Rows, Aligned> const reader(matrix, first_row, m);
   Dot dot({arguments.b, problem.b, batch, 0, k});
   Piece pieces[Plan::kRows];
-  // Starts a step's loads, unless the warp's first lane has run out of pieces.
+  // Starts a step's loads, unless the whole warp has run out of pieces.
   auto const load = [&](int piece) {
-    if ((piece - member % 32) * warp::kPieceElements >= k) return false;
+    if (__all_sync(~0u, piece * warp::kPieceElements >= k)) return false;
     dot.load(piece);
     reader.load(piece, pieces);
     return true;
   };
 
-  if constexpr (Config::kOverlap) reader.prefetch(member);
+  int const row = first_row + Plan::Rows::at(member % Plan::kRows);
+  constexpr int kPrefetchingBlocks = warp::kPrefetchBytes / (Config::kTileM * Config::kTileK / 2);
+  if (Config::kOverlap && blockIdx.x < kPrefetchingBlocks) {
+    matrix.prefetch(min(row, m - 1), Config::kTileK, member / Plan::kRows, Plan::kTeamThreads / Plan::kRows);
+  }
   wait_for_previous_grid();
   int piece = member;
   bool loaded = load(piece);
-  allow_next_grid();
 
-  warp::OutputElement<typename Config::Output, typename Config::Epilogue> output(params.call, batch);
-  int const row = first_row + Plan::Rows::at(member);
+  warp::OutputColumn<typename Config::Output, typename Config::Epilogue> output(params.call, batch, 0);
+  typename decltype(output)::Row output_row;
   bool const writes = member < Plan::kRows && row < m;
   if (writes) {
-    output.load_column(0, row);
-    output.load_row(row);
+    output.load(row);
+    output_row = output.load_row(row);
   }
 
 #pragma unroll 1
   for (; loaded; loaded = load(piece += Plan::kTeamThreads)) {
     __syncwarp();  // Stops ptxas from spreading the loads among the arithmetic to save registers.
+    // Any earlier, the next grid's blocks would take the SMs' free places, and so be spread unevenly.
+    if ((piece - member) * warp::kPieceElements + Config::kTileK >= k) allow_next_grid();
     dot.add(pieces);
   }
 
   float const total = sum_over_team<Plan>(dot);
-  if (writes) output.store(total * Dot::kFactor);
+  if (writes) output.store(output_row, total * Dot::kFactor);
 }
 
 template <class Config>

@@ -26,6 +26,10 @@ struct Plan {
   static constexpr int kTeamWarps = Config::kTileN / Config::kWarpRows;
   static constexpr int kTeamThreads = 32 * kTeamWarps;
   static constexpr int kThreads = kTeams * kTeamThreads;
+  // The teams of the kSplitK blocks that share a tile take its slices in turn.
+  static constexpr int kSliceStep = Config::kSplitK * kTeams;
+  static __device__ __forceinline__ int rank() { return blockIdx.x % Config::kSplitK; }
+
   static constexpr int kRowTiles = Config::kWarpRows / 16, kTokenTiles = Config::kTileM / 8;
 
   // Eight lanes write eight consecutive octets, or read the same octet of the four pieces of two tokens. With
@@ -61,7 +65,9 @@ class Mainloop {
   };
 
   __device__ __forceinline__ explicit Mainloop(Tile const& tile)
-      : k_(tile.call->problem.k),
+      // The shuffle tells the compiler that a warp's branches on its team cannot diverge.
+      : team_(Plan::kTeams == 1 ? 0 : __shfl_sync(~0u, threadIdx.x / Plan::kTeamThreads, 0)),
+        k_(tile.call->problem.k),
         reader_(Weights(tile.call->arguments.b, tile.call->problem.b, k_, tile.batch),
                 tile.first_row + first_row(), tile.call->problem.n) {
 #pragma unroll
@@ -71,14 +77,10 @@ class Mainloop {
     }
   }
 
-  static __device__ __forceinline__ int team() { return threadIdx.x / Plan::kTeamThreads; }
+  __device__ __forceinline__ int team() const { return team_; }
+  __device__ __forceinline__ int first_slice() const { return Plan::rank() * Plan::kTeams + team_; }
   // The first of the thread's weight rows within the tile; the others follow at steps of 8.
   static __device__ __forceinline__ int first_row() { return member() / 32 * Config::kWarpRows + quad(); }
-
-  __device__ __forceinline__ void prefetch(int slices) const {
-#pragma unroll 1
-    for (int i = 0; i < slices; ++i) reader_.prefetch(piece_of(team() + i * Plan::kTeams));
-  }
 
   // Starts the loads of a slice, if K reaches it.
   __device__ __forceinline__ Slice load(int index) const {
@@ -99,11 +101,12 @@ class Mainloop {
   __device__ __forceinline__ void run(Slice slice, typename Plan::Stage* stages,
                                       typename Plan::Sums& sums) const {
 #pragma unroll 1
-    for (int index = team(), turn = 0; index * kSliceElements < k_; index += Plan::kTeams, turn ^= 1) {
+    for (int index = first_slice(), turn = 0; index * kSliceElements < k_;
+         index += Plan::kSliceStep, turn ^= 1) {
       auto& stage = stages[turn % Plan::kStages];
       if constexpr (Plan::kStages == 1) sync_team();
       store_tokens(slice, stage);
-      Slice const next = load(index + Plan::kTeams);
+      Slice const next = load(index + Plan::kSliceStep);
       sync_team();
       multiply(slice.pieces, stage, sums);
       slice = next;
@@ -118,7 +121,7 @@ class Mainloop {
     return pass * kPassTokens + member() / kSliceOctets;
   }
 
-  static __device__ __forceinline__ void sync_team() {
+  __device__ __forceinline__ void sync_team() const {
     if constexpr (Plan::kTeamWarps == 1) {
       __syncwarp();
     } else if constexpr (Plan::kTeams == 1) {
@@ -163,7 +166,7 @@ class Mainloop {
     }
   }
 
-  int k_;
+  int team_, k_;
   warp::PieceReader<Weights, Rows, Aligned> reader_;
   Tokens sources_[kPasses];
 };

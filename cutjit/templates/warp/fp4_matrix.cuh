@@ -6,6 +6,7 @@
 #include "common/abi.h"
 #include "common/decode.cuh"
 #include "common/scale_layouts.cuh"
+#include "warp/loads.cuh"
 
 namespace cutjit::warp {
 
@@ -79,6 +80,24 @@ class Fp4Matrix {
       return scales_ + swizzled_row_offset(row) + column_offset(column);
     } else {
       return locate(scales_, row, scale_stride_, column, 1);
+    }
+  }
+
+  // Brings the first `elements` of a row into L2; `parts` threads share the work. A prefetch costs L2 as much
+  // as a read of the whole 128-byte line, so each line is named once. In the shuffled layouts a line spans
+  // rows, which adjacent lanes should hold.
+  __device__ __forceinline__ void prefetch(int row, int elements, int part, int parts) const {
+    constexpr int kLineElements = Layout == DataLayout::kAiter ? kPieceElements : 256;
+    constexpr int kLineScales = !kSwizzledScales ? 128 : std::is_same_v<ScaleLayout, Scales128x4> ? 4 : 2;
+    constexpr int kScaleLineElements = kLineScales * Format::kBlock;
+    int const end = min(elements, k());
+#pragma unroll 1
+    for (int i = part * kLineElements; i < end; i += parts * kLineElements) {
+      prefetch_to_l2(codes(row, uint32_t(i) / kPieceElements));
+    }
+#pragma unroll 1
+    for (int i = part * kScaleLineElements; i < end; i += parts * kScaleLineElements) {
+      prefetch_to_l2(scale(row, uint32_t(i) / Format::kBlock));
     }
   }
 

@@ -8,10 +8,11 @@
 
 namespace cutjit::warp {
 
-// For data that the block reads once, which would only push the rest out of L1.
+// For data that the block reads once, which would only push the rest out of L1. Memory is asked for the whole
+// 256 bytes around it, which other lanes or warps are about to want.
 __device__ __forceinline__ uint4 stream_16_bytes(void const* address) {
   uint4 v;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "l"(address));
   return v;
@@ -38,6 +39,10 @@ __device__ __forceinline__ uint32_t load_word(void const* address) {
   asm volatile("ld.global.u%2 %0, [%1];" : "=r"(v) : "l"(address), "n"(8 * Bytes));
   return v;
 }
+
+// How much a grid prefetches before the wait for the previous one: about what memory delivers in the gap
+// between the two. More only delays the first loads, which queue behind it. From gemv on an H100.
+inline constexpr int kPrefetchBytes = 2 << 20;
 
 // Allowed before the wait for the previous grid: that grid's writes go through the same L2.
 __device__ __forceinline__ void prefetch_to_l2(void const* address) {

@@ -9,7 +9,7 @@
 #include "common/round.cuh"
 #include "warp/fp4_matrix.cuh"
 #include "warp/loads.cuh"
-#include "warp/output_element.cuh"
+#include "warp/output_column.cuh"
 
 namespace cutjit::warp {
 

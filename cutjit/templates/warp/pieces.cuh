@@ -39,15 +39,6 @@ class PieceReader {
     for (int i = 0; i < Rows::kCount; ++i) rows_[i] = min(first_row_ + Rows::at(i), row_count - 1);
   }
 
-  __device__ __forceinline__ void prefetch(int piece) const {
-    if (piece * kPieceElements >= matrix_.k()) return;
-#pragma unroll
-    for (int i = 0; i < Rows::kCount; ++i) {
-      prefetch_to_l2(matrix_.codes(rows_[i], piece));
-      if (!kScalesComeInFours || i < Rows::kRun) prefetch_to_l2(scale(i, piece * kScales));
-    }
-  }
-
   // K must not be 0.
   __device__ __forceinline__ void load(int piece, Piece (&pieces)[Rows::kCount]) const {
     piece = min(piece, last_piece_);
