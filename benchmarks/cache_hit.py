@@ -20,8 +20,8 @@ from cutjit.cache import entry, files, store
 CONFIG = {"op": "gemm", "a": "nvfp4", "b": "nvfp4", "out_dtype": "float16", "arch": "sm_90a"}
 SIZES = (10, 10_000)
 
-# The clock starts after cutjit's imports. It covers validating the config, rendering, the key, verifying
-# the entry, and loading the library with the CUDA runtime.
+# The clock starts after cutjit's imports. It covers loading the families, validating the config, rendering,
+# the key, verifying the entry, and loading the library with the CUDA runtime.
 FIRST_HIT = f"""
 import sys, time
 from cutjit import cache, get_kernel
@@ -49,6 +49,8 @@ def time_hits_ms(root: Path) -> list[float]:
     """The first and the second hit of a new process."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("CUTJIT_")}
     environment |= {"CUTJIT_CACHE_DIR": str(root), "CUTJIT_NO_COMPILE": "1"}
+    # Modules are byte-compiled, as pip leaves them.
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
     printed = subprocess.check_output([sys.executable, "-c", FIRST_HIT], env=environment)
     return [1000 * float(seconds) for seconds in printed.split()]
 

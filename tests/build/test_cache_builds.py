@@ -216,9 +216,10 @@ def test_a_read_only_machine_without_tools_hits_explains_and_runs_doctor(built, 
         main(["doctor"])
     """
     nowhere = str(tmp_path / "nowhere")
+    monkeypatch.setenv("CXX", nowhere)
     out, _ = run(code, 1, preexec_fn=obey_permissions, HOME=str(home), PATH=nowhere, CUDA_HOME=nowhere)
     assert out.startswith("42\nThere is no kernel for op=tiny arch=sm_90a answer=1")
-    for part in ("has answer=42 (wanted: 1)", "[[kernel]]", "g++ is not on PATH", "It is read-only"):
+    for part in ("has answer=42 (wanted: 1)", "[[kernel]]", "Install g++", "It is read-only"):
         assert part in out
 
 
