@@ -17,7 +17,7 @@ from pathlib import Path
 
 import cutjit
 from cutjit import cache
-from cutjit.cache import cutlass, flags
+from cutjit.cache import cutlass, flags, toolchain
 from cutjit.cli.output import print_table
 from cutjit.codegen.family import all_families
 from cutjit.runtime.selftest import samples_of
@@ -65,6 +65,7 @@ def _extension_seconds(config: cutjit.KernelConfig, folder: Path) -> float:
         functions=["workspace_bytes"],
         extra_cuda_cflags=[flag for flag in flags.nvcc_flags(recipe) if not flag.startswith("-std=")],
         extra_include_paths=[str(folder), *(str(cutlass.root() / name) for name in cutlass.INCLUDE_DIRS)],
+        extra_ldflags=[f"-L{toolchain.find(recipe.arch).toolkit.cudart.parent}"],
         build_directory=str(folder),
     )
     return time.perf_counter() - started
