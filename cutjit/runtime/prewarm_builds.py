@@ -1,6 +1,7 @@
 """Builds many kernels at once. Each is published as it is finished, so an interrupted run resumes."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -13,6 +14,8 @@ from cutjit.runtime.kernel import Kernel
 from cutjit.runtime.prewarm_report import summary_of
 
 _log = logging.getLogger("cutjit")
+
+_STOP_AGAIN_SECONDS = 0.1
 
 
 class Builder(Protocol):
@@ -65,6 +68,16 @@ def _obtain(builder: Builder, kernel: Kernel) -> Outcome:
     return Outcome(entry, build_seconds=time.monotonic() - started)
 
 
+def _abandon(pool: ThreadPoolExecutor, builder: Builder) -> None:
+    """Stops again and again, because a build that has begun may not have started its compiler yet."""
+    pool.shutdown(wait=False, cancel_futures=True)
+    draining = threading.Thread(target=pool.shutdown)
+    draining.start()
+    while draining.is_alive():
+        builder.stop()
+        draining.join(_STOP_AGAIN_SECONDS)
+
+
 def build_all(
     kernels: Iterable[Kernel],
     jobs: int | None = None,
@@ -84,7 +97,6 @@ def build_all(
                 if (seconds := future.result().build_seconds) is not None:
                     _log.info("cutjit: built %s in %.0f s", summary_of(futures[future].config), seconds)
         except BaseException:
-            pool.shutdown(wait=False, cancel_futures=True)
-            builder.stop()
+            _abandon(pool, builder)
             raise
     return {kernel: future.result() for future, kernel in futures.items()}

@@ -1,11 +1,13 @@
+import queue
 import random
+import threading
 
 import pytest
 
 import cutjit
 from cutjit.codegen.family import Shape
 from cutjit.codegen.gpus import GPUS
-from cutjit.runtime import prewarm, prewarm_plan, selection, tuning_results
+from cutjit.runtime import prewarm, prewarm_builds, prewarm_plan, selection, tuning_results
 
 LINEAR = {"op": "gemm", "a": "bfloat16", "b": "nvfp4"}
 EXTENTS = {"n": 2880, "k": 2880}
@@ -79,3 +81,28 @@ def test_too_many_shapes_are_refused_before_selection_runs(monkeypatch):
     monkeypatch.delattr(selection, "choose")
     with pytest.raises(cutjit.ConfigError, match=f"limit is {prewarm_plan.MAX_SHAPES}"):
         needed(LINEAR | {"m": "1..2000000000", "n": list(range(8, 8000, 8)), "k": 64, "arch": "sm_90a"})
+
+
+def test_an_interrupt_stops_a_build_whose_compiler_starts_late():
+    class LateBuilder(prewarm_builds.ThisMachine):
+        begun, stops, outcomes = threading.Event(), threading.Semaphore(0), queue.SimpleQueue()
+
+        def present(self, recipe):
+            return None
+
+        def build(self, recipe):
+            self.begun.set()
+            self.outcomes.put([self.stops.acquire(timeout=10) for _ in ("too early", "in time")])
+
+        def stop(self):
+            self.stops.release()
+
+    def interrupt(done, total):
+        LateBuilder.begun.wait()
+        raise KeyboardInterrupt
+
+    kernels = [cutjit.get_kernel(LINEAR, arch=arch) for arch in ("sm_80", "sm_89")]
+    with pytest.raises(KeyboardInterrupt):
+        prewarm_builds.build_all(kernels, 1, builder=LateBuilder(), on_progress=interrupt)
+    assert LateBuilder.outcomes.get() == [True, True]
+    assert LateBuilder.outcomes.empty()
