@@ -1,5 +1,6 @@
-"""Describes operands to the headers in templates/warp, on which the gemv and portable families are built."""
+"""What the gemv and portable families share: operands as templates/warp names them, limits and costs."""
 
+import math
 from typing import Any
 
 from cutjit.codegen.config import KernelConfig
@@ -7,10 +8,16 @@ from cutjit.codegen.epilogue import inline_context
 from cutjit.codegen.family import Alignment, Shape
 from cutjit.codegen.formats import BLOCK_FORMATS, ELEMENT_BITS
 from cutjit.codegen.fp4_products import CPP_SCALE_LAYOUTS, CPP_TYPES, layout_refusal
+from cutjit.codegen.gpus import Gpu
 
 PIECE_ELEMENTS = 32
 """A thread reads FP4 data 16 bytes at a time."""
 
+SCHEDULER_THREADS = 4 * 32
+"""A block has one warp on each of an SM's schedulers for this many threads."""
+
+# The share of the nominal bandwidth at which an H100 streams weights.
+_STREAMING_EFFICIENCY = 0.97
 _LARGEST_EXTENT = (1 << 31) - (1 << 16) - 1
 
 
@@ -66,3 +73,12 @@ def element_bytes(element: str | None) -> float:
     """The storage of one element, with its share of a block scale."""
     assert element is not None
     return ELEMENT_BITS[element] / 8 + (1 / BLOCK_FORMATS[element].block if element in BLOCK_FORMATS else 0)
+
+
+def memory_us(size_bytes: float, gpu: Gpu) -> float:
+    return size_bytes / (_STREAMING_EFFICIENCY * gpu.memory_gb_per_s * 1e3)
+
+
+def overlapped(one: float, other: float, sharpness: int) -> float:
+    """The time of two activities that overlap imperfectly: the longer, or more if they are close."""
+    return math.pow(one**sharpness + other**sharpness, 1 / sharpness)

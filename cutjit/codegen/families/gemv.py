@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from cutjit.codegen import fp4_products, warp
@@ -11,13 +13,38 @@ from cutjit.codegen.family import Alignment, Family, Legal, Rule, Shape, float_o
 from cutjit.codegen.formats import FP4_FORMATS, HALF_DTYPES
 from cutjit.codegen.gpus import ARCHS, Gpu
 
-# A 16-bit vector's piece is four times the matrix's, so more rows share it. From gemv on an H100.
-_TEAM_ROWS = {"gemv_dp4a": 4, "gemv_mma": 8}
+
+@dataclass(frozen=True)
+class _Schedule:
+    """The costs were fitted to a sweep of tiles over language models' layer shapes on an H100."""
+
+    dot: str
+    team_rows: int
+    step_issue_cycles: float
+    """What a warp takes from its scheduler at each step."""
+    start_issue_cycles: float
+    """What it takes to start and to finish."""
+    step_latency_cycles: float
+    """How long a step takes a warp that runs alone."""
+
+
+# A 16-bit vector's piece is four times the matrix's, so more rows share it.
+_SCHEDULES = {
+    "gemv_dp4a": _Schedule("IntegerDot", 4, 205, 240, 620),
+    "gemv_mma": _Schedule("MmaDot", 8, 890, 585, 1350),
+}
+_FIXED_US = 1.05
+# The last blocks to start run on alone, for longer the more steps they take.
+_TAIL_US_PER_STEP = 0.4
+
 _DEFAULT_TILE = (8, 1, 2048)
+_WARP_ELEMENTS = 32 * warp.PIECE_ELEMENTS
+# The threads of a block, and the K of its step.
+_CANDIDATES = ((128, 512), (128, 2048), (128, 4096), (256, 8192))
 
 
 def _tile(config: KernelConfig) -> Legal:
-    rows = _TEAM_ROWS[config.schedule or ""]
+    rows = _SCHEDULES[config.schedule or ""].team_rows
     tiles = [
         (m, 1, k)
         for m in (4, 8, 16, 32, 64, 128)
@@ -73,8 +100,7 @@ class Gemv(Family):
         return {
             "matrix": warp.cpp_matrix(config, "a"),
             "vector": warp.cpp_matrix(config, "b") if is_integer else warp.cpp_source(config, "b"),
-            "dot": "IntegerDot" if is_integer else "MmaDot",
-            "team_rows": _TEAM_ROWS[config.schedule or ""],
+            "schedule": _SCHEDULES[config.schedule or ""],
             **warp.common_context(config),
         }
 
@@ -84,9 +110,27 @@ class Gemv(Family):
     def alignment(self, config: KernelConfig) -> Alignment:
         return warp.alignment(config)
 
+    def shortlist(self, config: KernelConfig) -> Iterable[Mapping[str, Any]]:
+        name = config.schedule or _schedule(config).values[0]
+        rows = _SCHEDULES[name].team_rows
+        return [
+            {"schedule": name, "tile": (rows * threads * warp.PIECE_ELEMENTS // k, 1, k)}
+            for threads, k in _CANDIDATES
+        ]
+
     def estimate_us(self, config: KernelConfig, shape: Shape, gpu: Gpu) -> float:
-        matrix_bytes = shape.batch * shape.m * shape.k * warp.element_bytes(config.a)
-        return 2.0 + matrix_bytes / (0.9e3 * gpu.memory_gb_per_s)
+        assert config.tile is not None and config.schedule is not None
+        (tile_m, _, tile_k), schedule = config.tile, _SCHEDULES[config.schedule]
+        threads = tile_m // schedule.team_rows * tile_k // warp.PIECE_ELEMENTS
+        sm_blocks = math.ceil(shape.batch * math.ceil(shape.m / tile_m) / gpu.sm_count)
+        steps = math.ceil(shape.k / tile_k)
+        # Warps that lie wholly past K skip the last step.
+        busy_steps = min(steps, (shape.k + -shape.k % _WARP_ELEMENTS) / tile_k)
+        warp_cycles = busy_steps * schedule.step_issue_cycles + schedule.start_issue_cycles
+        issue_cycles = sm_blocks * threads / warp.SCHEDULER_THREADS * warp_cycles
+        sm_us = max(issue_cycles, steps * schedule.step_latency_cycles) / gpu.clock_ghz / 1e3
+        memory_us = warp.memory_us(shape.batch * shape.m * shape.k * warp.element_bytes(config.a), gpu)
+        return _FIXED_US + steps * _TAIL_US_PER_STEP + warp.overlapped(sm_us, memory_us, sharpness=4)
 
 
 FAMILY = Gemv()

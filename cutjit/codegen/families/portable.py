@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from cutjit.codegen import fp4_products, warp
+from cutjit.codegen import fp4_products, portable_cost, warp
 from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.family import Alignment, Family, Legal, Rule, Shape, float_outputs, only
 from cutjit.codegen.formats import FP4_FORMATS, HALF_DTYPES
@@ -13,7 +13,7 @@ from cutjit.codegen.gpus import ARCHS, Gpu
 from cutjit.codegen.portable_plan import SLICE_ELEMENTS, WARP_ROWS, Plan, legal_tiles
 
 _DEFAULT_TILE = (64, 128, 128)
-_MOST_SPLIT_K = 4
+_MOST_SPLIT_K = 8
 
 
 def _quantize_a(config: KernelConfig) -> Legal | None:
@@ -95,10 +95,11 @@ class Portable(Family):
     def alignment(self, config: KernelConfig) -> Alignment:
         return warp.alignment(config)
 
+    def shortlist(self, config: KernelConfig) -> Iterable[Mapping[str, Any]]:
+        return portable_cost.shortlist()
+
     def estimate_us(self, config: KernelConfig, shape: Shape, gpu: Gpu) -> float:
-        weight_bytes = shape.batch * shape.groups * shape.n * shape.k * warp.element_bytes(config.b)
-        products = shape.batch * max(shape.m, 64) * shape.n * shape.k
-        return 3.0 + max(weight_bytes / (0.9e3 * gpu.memory_gb_per_s), products / (1e6 * gpu.sm_count))
+        return portable_cost.estimate_us(config, shape, gpu)
 
 
 FAMILY = Portable()

@@ -1,0 +1,68 @@
+"""What the gemv and portable families accept, refuse and choose."""
+
+import itertools
+
+import pytest
+
+import cutjit
+from cutjit.codegen.gpus import ARCHS, GPUS, SMEM_CAPACITY_BYTES
+from cutjit.codegen.portable_plan import Plan
+
+W4A16 = {"op": "gemm", "a": "bfloat16", "b": "nvfp4"}
+FORMATS = [(fp4, other) for fp4 in ("nvfp4", "mxfp4") for other in (fp4, "float16", "bfloat16")]
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_fp4_product_has_a_path(arch):
+    for fp4, other in FORMATS:
+        assert cutjit.get_kernel(op="gemv", a=fp4, b=other, arch=arch).resolved.family.name == "gemv"
+        for op, quantize_a in itertools.product(("gemm", "grouped_gemm"), {False, other != fp4 and "fused"}):
+            kernel = cutjit.get_kernel(
+                op=op, a=other, b=fp4, quantize_a=quantize_a, arch=arch, schedule="mma_32"
+            )
+            assert kernel.resolved.family.name == "portable"
+
+
+@pytest.mark.parametrize("arch", ["sm_89", "sm_90a"])
+def test_every_legal_block_fits_an_sm(arch):
+    for schedule in ("mma_16", "mma_32", "mma_64"):
+        for config in cutjit.configs(op="gemm", a="float16", b="mxfp4", arch=arch, schedule=schedule):
+            plan = Plan.of(config)
+            assert plan.smem_bytes <= SMEM_CAPACITY_BYTES[arch]
+            assert plan.threads <= 512 and plan.threads % config.tile[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({**W4A16, "schedule": "mma_32", "split_k": 2}, "split_k=2 is refused.*sm_80 lacks"),
+        ({**W4A16, "schedule": "mma_32", "tile": "16x64x64"}, "tile=16x64x64 is refused.*16x64x128"),
+        ({**W4A16, "schedule": "mma_32", "stages": 3}, "stages=3 is refused"),
+        ({"op": "gemv", "a": "nvfp4", "b": "float16", "schedule": "gemv_dp4a"}, "needs an FP4 vector"),
+        (
+            {"op": "gemv", "a": "nvfp4", "b": "nvfp4", "schedule": "gemv_dp4a", "a_layout": "prepared"},
+            "prepared",
+        ),
+    ],
+)
+def test_refusals(fields, message):
+    with pytest.raises(cutjit.ConfigError, match=message):
+        cutjit.get_kernel(**fields, arch="sm_80")
+
+
+def test_prepared_data_makes_gemv_default_to_the_tensor_cores():
+    kernel = cutjit.get_kernel(op="gemv", a="nvfp4", b="nvfp4", a_layout="prepared", arch="sm_80")
+    assert kernel.config.schedule == "gemv_mma"
+
+
+@pytest.mark.parametrize("gpu", ["A100", "L4", "B200", "RTX-5090"])
+def test_the_chosen_tile_grows_with_m(gpu):
+    chosen = [cutjit.select(**W4A16, m=m, n=8192, k=8192, gpu=gpu).config for m in (8, 4096)]
+    assert chosen[0].tile[0] <= 16 and chosen[1].tile[0] >= 64
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_a_gemv_step_is_never_much_longer_than_k(gpu):
+    for k in (512, 2048, 16384):
+        config = cutjit.select(op="gemv", a="nvfp4", b="nvfp4", m=16384, k=k, gpu=gpu).config
+        assert config.schedule == "gemv_dp4a" and config.tile[2] <= k
