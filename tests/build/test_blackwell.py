@@ -6,35 +6,45 @@ import re
 
 import pytest
 import torch
+from config_sample import sample_of
 
 import cutjit
 from cutjit import cache
-from cutjit.codegen.family import Shape
-from cutjit.codegen.formats import BLOCK_FORMATS
-from cutjit.codegen.gpus import SMEM_CAPACITY_BYTES
+from cutjit.codegen.builder.family import BuilderFamily
+from cutjit.codegen.family import Shape, all_families
+from cutjit.codegen.formats import BLOCK_FORMATS, ELEMENT_BITS
 from cutjit.runtime import abi, layouts
 
+NVFP4 = cutjit.get_kernel(op="gemm", a="nvfp4", b="nvfp4", arch="sm_100a")
+# Its schedule tag is ours, as CUTLASS has none.
+GROUPED_MXFP8 = cutjit.get_kernel(op="grouped_gemm", a="mxfp8", b="mxfp8", arch="sm_120a", grouping="list")
+BLACKWELL = [f for f in all_families() if isinstance(f, BuilderFamily) and "sm_90a" not in f.archs]
+SLOW = [GROUPED_MXFP8, *itertools.chain(*map(sample_of, BLACKWELL))]
 
-def case(arch, element, instruction, *, is_slow=True, **fields):
-    config = {"op": "gemm", "a": element, "b": element, "arch": arch, **fields}
-    name = "-".join((arch, element, *map(str, fields.values())))
-    return pytest.param((config, instruction), id=name, marks=[pytest.mark.slow] * is_slow)
+
+def for_each(kernels):
+    slow = [pytest.param(kernel, marks=pytest.mark.slow) for kernel in kernels]
+    return pytest.mark.parametrize("built", [NVFP4, *slow], indirect=True, ids=lambda k: k.family.name)
 
 
-BLOCK_SCALED = [
-    case("sm_100a", "nvfp4", r"UTCOMMA\.4X", is_slow=False),
-    case("sm_100a", "mxfp8", r"UTCQMMA\.2CTA", schedule="2sm", out_dtype="float32", split_k=2),
-    case("sm_103a", "mxfp4", "UTCOMMA", op="grouped_gemm"),
-    case("sm_120a", "nvfp4", r"OMMA\.SF"),
-    case("sm_120a", "mxfp8", r"QMMA\.SF", op="grouped_gemm", grouping="list"),
-]
-DENSE = [case("sm_100a", "bfloat16", "UTCHMMA")]
+each_kernel = for_each(SLOW)
+each_block_scaled_kernel = for_each(kernel for kernel in SLOW if kernel.config.a in BLOCK_FORMATS)
+
+
+def mma_pattern(config):
+    """SASS names an MMA by its operands' width: H for 16 bits, Q for 8 and O for 4."""
+    letter = {16: "H", 8: "Q", 4: "O"}[ELEMENT_BITS[config.a]]
+    if config.arch == "sm_120a":
+        return rf"{letter}MMA\.SF"
+    pair = r"\.2CTA" if config.schedule == "2sm" else r"(?!\.2CTA)"
+    # A block-scaled MMA names tensor memory for its scales, after its descriptor.
+    scales = r".*idesc\[\w+\], tmem\[" if config.a in BLOCK_FORMATS else ""
+    return f"UTC{letter}MMA{pair}{scales}"
 
 
 class Built:
-    def __init__(self, config, instruction):
-        self.kernel, self.instruction = cutjit.get_kernel(config), instruction
-        self.library = cache.load(cache.obtain(self.kernel.recipe))
+    def __init__(self, kernel):
+        self.kernel, self.library = kernel, cache.load(cache.obtain(kernel.recipe))
 
     def can_implement(self, shape):
         function = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)(("cutjit_can_implement", self.library))
@@ -51,25 +61,24 @@ def packed(shape):
 
 @pytest.fixture
 def built(request):
-    return Built(*request.param)
+    return Built(request.param)
 
 
-@pytest.mark.parametrize("built", BLOCK_SCALED + DENSE, indirect=True)
+@each_kernel
 def test_the_machine_code_feeds_the_tensor_cores_by_tma(built):
     sass = built.kernel.sass
-    assert re.search(built.instruction, sass)
+    assert re.search(mma_pattern(built.kernel.config), sass)
     assert "UTMALDG" in sass and "UTMASTG" in sass
 
 
-@pytest.mark.parametrize("built", BLOCK_SCALED + DENSE, indirect=True)
-def test_the_default_stages_fill_shared_memory(built):
+@each_kernel
+def test_the_rules_reckon_shared_memory_closely(built):
     used_bytes = ctypes.c_int.in_dll(built.library, "cutjit_dynamic_smem_bytes").value
     config = built.kernel.config
-    stage_bytes = built.kernel.family.block_of(config).stage_bytes
-    assert 0 <= SMEM_CAPACITY_BYTES[config.arch] - used_bytes < stage_bytes
+    assert 0 <= built.kernel.family.block_of(config).smem_bytes(config.stages) - used_bytes <= 3072
 
 
-@pytest.mark.parametrize("built", BLOCK_SCALED, indirect=True)
+@each_block_scaled_kernel
 def test_we_refuse_exactly_the_shapes_that_cutlass_does(built):
     kernel, verdicts = built.kernel, set()
     for extents in itertools.product((1, 127, 129, 256), (1, 4, 8, 12, 464, 1857), (16, 32, 40, 48, 2880)):
@@ -80,7 +89,7 @@ def test_we_refuse_exactly_the_shapes_that_cutlass_does(built):
     assert verdicts == {True, False}
 
 
-@pytest.mark.parametrize("built", BLOCK_SCALED, indirect=True)
+@each_block_scaled_kernel
 def test_cutlass_finds_each_scale_where_we_put_it(built):
     block = BLOCK_FORMATS[built.kernel.config.b].block
     shape = Shape(8, 136, 10 * block, batch=2)
@@ -91,11 +100,11 @@ def test_cutlass_finds_each_scale_where_we_put_it(built):
     assert torch.equal(stored[offsets], scales.flatten())
 
 
-@pytest.mark.parametrize("built", BLOCK_SCALED, indirect=True)
+@each_block_scaled_kernel
 def test_only_split_and_grouped_products_need_a_workspace(built):
-    config, shape = built.kernel.config, Shape(128, 1024, 4096)
+    config, shape = built.kernel.config, Shape(128, 1024, 8192)
     workspace_bytes = abi.bind(built.library).workspace_bytes(packed(shape), 1)
-    if config.split_k > 1:
+    if config.tile_scheduler == "stream_k":
         assert workspace_bytes > shape.m * shape.n * 4, "room for fp32 partial sums, and their barriers"
     else:
         assert (workspace_bytes > 0) == (config.op == "grouped_gemm")

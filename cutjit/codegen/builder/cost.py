@@ -10,13 +10,22 @@ from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.family import Shape
 from cutjit.codegen.gpus import Gpu
 
-_LAUNCH_US = 2.5
+# Fitted on an H100 to the `dense` benchmark's shapes and five smaller ones, with 11 kernels.
+_LAUNCH_US = 2.3
 _SET_UP_US = 3.0
 """The kernel that describes the groups, or the memset before stream-K."""
 _MEMORY_EFFICIENCY = 0.9
-_L2_BYTES_PER_SM_CLOCK = 42
-_SMS_PER_GPC = 16
-_REDUCTION_BYTES_PER_US = 40e3
+_MEMORY_LATENCY_US = 0.9
+_L2_BYTES_PER_SM_CLOCK = 38.5
+_POWER_CLOCKS_PER_L2_BYTE = 0.0068
+"""A full card is held back by its power limit, and moving data takes much of the power."""
+_OVERLAP_EXPONENT = 4
+_HANDOVER_US = 1.6
+"""From one part of a split tile to the next, besides moving the sums."""
+_HANDOVER_BYTES_PER_US = 130e3
+
+_USABLE_SHARE_OF_SMS = 0.91
+"""Clusters of more than two blocks leave some SMs of each GPC idle."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,11 @@ class Pace:
     """Whether a tile's epilogue runs beside the next tile's mainloop."""
 
 
+def _slowest(*times: float) -> float:
+    """The time of things that run side by side: the longest, and somewhat more if another comes near it."""
+    return math.pow(sum(time**_OVERLAP_EXPONENT for time in times), 1 / _OVERLAP_EXPONENT)
+
+
 def _cluster_tiles(config: KernelConfig, block: Block, shape: Shape) -> int:
     assert config.cluster
     rows = block.rows * config.cluster[0]
@@ -39,39 +53,49 @@ def _cluster_tiles(config: KernelConfig, block: Block, shape: Shape) -> int:
     return down * ceil_div(shape.n, block.columns * config.cluster[1]) * shape.batch
 
 
-def _memory_us(block: Block, shape: Shape, gpu: Gpu) -> float:
+def _memory_us(config: KernelConfig, block: Block, shape: Shape, gpu: Gpu, blocks: int) -> float:
+    """Streaming the operands once, as fast as the memory and the loads in flight allow."""
+    assert config.stages and config.cluster
     product = block.product
-    input_bytes = (shape.m + shape.n * min(shape.groups, shape.m)) * shape.k * product.bits / 8
+    a_bytes = shape.m * shape.k * product.bits / 8
+    b_bytes = shape.n * min(shape.groups, shape.m) * shape.k * product.bits / 8
     output_bytes = shape.m * shape.n * product.out_bits / 8 * (1 + ("c" in product.operands))
-    return shape.batch * (input_bytes + output_bytes) / (_MEMORY_EFFICIENCY * gpu.memory_gb_per_s * 1e3)
+    bandwidth_us = (a_bytes + b_bytes + output_bytes) / (_MEMORY_EFFICIENCY * gpu.memory_gb_per_s * 1e3)
+    b_stage_bytes = block.columns * block.tile[2] * product.bits / 8 / config.cluster[0]
+    latency_us = b_bytes / (blocks * config.stages * b_stage_bytes) * _MEMORY_LATENCY_US
+    return shape.batch * _slowest(bandwidth_us, latency_us)
+
+
+def _l2_stage_bytes(config: KernelConfig, block: Block) -> float:
+    """What one block's stage costs the L2, from which a multicast is read once."""
+    assert config.cluster
+    own_rows = block.rows / config.cluster[1] + block.columns / config.cluster[0]
+    return block.stage_bytes * own_rows / (block.rows + block.b_rows)
 
 
 def estimate_us(config: KernelConfig, block: Block, pace: Pace, shape: Shape, gpu: Gpu) -> float:
     assert config.cluster and config.split_k
     cluster_size = math.prod(config.cluster)
-    # Clusters of more than two do not fit the odd SMs of a GPC.
-    usable_sms = gpu.sm_count if cluster_size <= 2 else gpu.sm_count - gpu.sm_count // _SMS_PER_GPC * 1.5
-    slots = max(int(usable_sms) // cluster_size, 1)
-    tiles = _cluster_tiles(config, block, shape)
-    stages = ceil_div(shape.k, block.tile[2])
-
-    units, peers = tiles * config.split_k, config.split_k
-    if config.tile_scheduler == "stream_k" and config.split_k == 1:
-        busy, waves, peers = slots, tiles / slots, ceil_div(slots, max(tiles, 1)) + 1
+    slots = max(int(gpu.sm_count * (1 if cluster_size <= 2 else _USABLE_SHARE_OF_SMS)) // cluster_size, 1)
+    units = max(_cluster_tiles(config, block, shape), 1) * config.split_k
+    is_stream_k = config.tile_scheduler == "stream_k"
+    if is_stream_k and config.split_k == 1:
+        busy, waves, handovers = slots, units / slots, ceil_div(slots, units)
     else:
-        busy, waves = min(units, slots), ceil_div(units, slots)
+        busy, waves, handovers = min(units, slots), ceil_div(units, slots), config.split_k - 1
 
-    # A multicast is read from the L2 once.
-    a_share = block.rows / (block.rows + block.b_rows)
-    l2_bytes = block.stage_bytes * (
-        a_share / config.cluster[1] + (1 - a_share) * block.sharers / config.cluster[0]
+    l2_bytes = _l2_stage_bytes(config, block) * units / waves * cluster_size / gpu.sm_count
+    stage_clocks = max(
+        pace.stage_clocks + l2_bytes * _POWER_CLOCKS_PER_L2_BYTE, l2_bytes / _L2_BYTES_PER_SM_CLOCK
     )
-    l2_clocks = l2_bytes * busy * cluster_size / (_L2_BYTES_PER_SM_CLOCK * gpu.sm_count)
-    mainloop_clocks = ceil_div(stages, config.split_k) * max(pace.stage_clocks, l2_clocks)
-    overlapped_clocks = min(mainloop_clocks, pace.epilogue_clocks) if pace.hides_epilogue else 0
-    clocks = waves * (mainloop_clocks + pace.epilogue_clocks - overlapped_clocks) + overlapped_clocks
+    mainloop_clocks = ceil_div(shape.k, block.tile[2] * config.split_k) * stage_clocks
+    hidden_clocks = min(mainloop_clocks, pace.epilogue_clocks) * pace.hides_epilogue
+    clocks = waves * (mainloop_clocks + pace.epilogue_clocks - hidden_clocks) + hidden_clocks
+    work_us = _slowest(
+        clocks / (gpu.clock_ghz * 1e3), _memory_us(config, block, shape, gpu, busy * cluster_size)
+    )
 
-    fixed_us = _LAUNCH_US + _SET_UP_US * (block.product.is_grouped or config.tile_scheduler == "stream_k")
     # Partial sums are added one after another, so that the result is repeatable.
-    reduction_us = (peers - 1) * block.rows * block.columns * 4 / _REDUCTION_BYTES_PER_US
-    return fixed_us + max(clocks / (gpu.clock_ghz * 1e3), _memory_us(block, shape, gpu)) + reduction_us
+    handover_us = _HANDOVER_US + block.rows * block.columns * 4 / _HANDOVER_BYTES_PER_US
+    set_up_us = _SET_UP_US * (block.product.is_grouped or is_stream_k)
+    return _LAUNCH_US + set_up_us + work_us + handovers * handover_us

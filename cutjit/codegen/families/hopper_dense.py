@@ -21,7 +21,32 @@ _COMMON_WGMMA_COLUMNS = (8, 16, 32, 64, 96, 128, 192, 256)
 
 _MAC_BITS_PER_CLOCK = 2048 * 16
 _SMEM_BYTES_PER_CLOCK = 128
-_EPILOGUE_BYTES_PER_CLOCK = 24
+# Fitted on an H100, together with the constants of `builder.cost`.
+_EPILOGUE_BYTES_PER_CLOCK = 45.0
+_PROMOTION_CLOCKS = 300.0
+"""For one warp group to see its fp8 wgmmas end, add their sums, and start the next."""
+
+# Schedule, tile, cluster and split. The large tiles differ in width so that one of them fills its last wave.
+_HALF_KERNELS = (
+    ("cooperative", (128, 256, 64), (2, 1), 1),
+    ("cooperative", (128, 224, 64), (2, 1), 1),
+    ("cooperative", (128, 192, 64), (2, 1), 1),
+    ("cooperative", (128, 160, 64), (2, 1), 1),
+    ("pingpong", (128, 128, 64), (2, 1), 1),
+    ("cooperative", (128, 64, 64), (1, 2), 1),
+    ("pingpong", (64, 64, 128), (1, 1), 1),
+    ("pingpong", (64, 32, 128), (1, 1), 1),
+    ("cooperative", (128, 64, 64), (1, 1), 4),
+)
+_FP8_KERNELS = (
+    ("cooperative", (256, 128, 128), (1, 2), 1),
+    ("cooperative", (256, 112, 128), (1, 2), 1),
+    ("cooperative", (128, 192, 128), (2, 1), 1),
+    ("cooperative", (128, 128, 128), (2, 1), 1),
+    ("cooperative", (128, 64, 128), (1, 2), 1),
+    ("pingpong", (64, 32, 128), (1, 1), 1),
+    ("cooperative", (128, 64, 128), (1, 1), 4),
+)
 
 
 class HopperDense(BuilderFamily):
@@ -66,18 +91,32 @@ class HopperDense(BuilderFamily):
 
     def pace(self, block: Block, schedule: str) -> Pace:
         product, k_bits = block.product, block.tile[2] * block.product.bits
-        mma_clocks = block.rows * block.columns * k_bits / _MAC_BITS_PER_CLOCK
-        # Every wgmma reads its 64 rows of A and all of B.
-        read_bytes = block.rows // _WGMMA_ROWS * (_WGMMA_ROWS + block.columns) * k_bits / 8
+        # A narrow wgmma is bound by reading its 64 rows of A, and all of B, from shared memory.
+        slab_clocks = max(
+            _WGMMA_ROWS * block.columns * k_bits / _MAC_BITS_PER_CLOCK,
+            (_WGMMA_ROWS + block.columns) * k_bits / 8 / _SMEM_BYTES_PER_CLOCK,
+        )
+        if product.bits == 8:
+            # Only a second warp group on the same tile can fill the gap that promotion leaves.
+            warp_groups_on_tile = warp_groups.threads_per_tile(schedule) // 128
+            slab_clocks = max(slab_clocks, (slab_clocks + _PROMOTION_CLOCKS) / warp_groups_on_tile)
         output_bytes = block.rows * block.columns * product.out_bits / 8
         return Pace(
-            max(mma_clocks, read_bytes / _SMEM_BYTES_PER_CLOCK),
-            output_bytes / _EPILOGUE_BYTES_PER_CLOCK,
+            block.rows // _WGMMA_ROWS * slab_clocks,
+            output_bytes * (1 + ("c" in product.operands)) / _EPILOGUE_BYTES_PER_CLOCK,
             hides_epilogue=schedule == "pingpong",
         )
 
     def shortlist(self, config: KernelConfig) -> Iterable[Mapping[str, Any]]:
-        return [{}]
+        for schedule, tile, (cluster_m, cluster_n), split_k in (
+            _FP8_KERNELS if config.a in FP8_DTYPES else _HALF_KERNELS
+        ):
+            yield {
+                "schedule": schedule,
+                "tile": tile,
+                "cluster": (cluster_m, cluster_n, 1),
+                "split_k": split_k,
+            }
 
 
 FAMILY = HopperDense()
