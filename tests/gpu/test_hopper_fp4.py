@@ -17,7 +17,9 @@ EVERY_FUNCTION = (
     "relu(acc) + gelu_tanh(acc) * silu(bias) - sigmoid(c) / (2 + abs(tanh(acc)))"
     " + min(acc, c) + max(-acc, bias) + clamp(acc, -0.5, 1)"
 )
+PREPASS = "schedule=decode_prepass"
 DENSE = [
+    f"{PREPASS} a=nvfp4 b=nvfp4 tile=128x128x128 split_k=2 out_dtype=float16",
     "a=nvfp4 b=nvfp4 tile=128x256x128 split_k=4 out_dtype=float16",
     "a=nvfp4 b=nvfp4 tile=64x128x128 out_dtype=float32 stages=2",
     "a=nvfp4 b=nvfp4 tile=96x64x128 split_k=3 a_scale_layout=128x4 b_scale_layout=128x4",
@@ -34,6 +36,9 @@ DENSE = [
     "a=bfloat16 b=mxfp4 tile=16x64x128 quantize_a=fused scale_rounding=floor",
     "a=bfloat16 b=nvfp4 tile=32x128x128 quantize_a=fused",
     "a=float16 b=nvfp4 tile=8x64x128 quantize_a=fused",
+    f"{PREPASS} a=mxfp4 b=mxfp4 tile=128x256x128 a_scale_layout=128x4",
+    f"{PREPASS} a=bfloat16 b=nvfp4 tile=256x128x128",
+    f"{PREPASS} a=bfloat16 b=mxfp4 tile=64x128x128 quantize_a=fused",
 ]
 GROUPED = [
     "grouping=offsets a=nvfp4 b=nvfp4 tile=128x256x128 a_scale_layout=128x4 b_scale_layout=128x4",
@@ -41,12 +46,14 @@ GROUPED = [
     "grouping=offsets a=bfloat16 b=mxfp4 tile=16x128x128 b_layout=prepared",
     "grouping=list a=nvfp4 b=nvfp4 tile=128x256x128",
     "grouping=list a=bfloat16 b=nvfp4 tile=64x128x128 b_layout=prepared split_k=2",
+    f"{PREPASS} grouping=offsets a=bfloat16 b=nvfp4 tile=96x256x128 quantize_a=fused",
+    f"{PREPASS} grouping=list a=nvfp4 b=nvfp4 tile=96x256x128 out_dtype=float16",
 ]
 
 
 def kernel_of(op, fields, **more):
     named = dict(field.split("=") for field in fields.split())
-    return cutjit.get_kernel(op=op, arch="sm_90a", schedule="decode", **named, **more)
+    return cutjit.get_kernel({"schedule": "decode", **named}, op=op, arch="sm_90a", **more)
 
 
 def storable(config, m, n, k, **counts):

@@ -5,21 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from cutjit.codegen import fp4_products
 from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.epilogue import inline_context
 from cutjit.codegen.family import Alignment, Family, Legal, Rule, Shape, float_outputs, only
-from cutjit.codegen.formats import BLOCK_FORMATS, FP4_FORMATS, HALF_DTYPES
+from cutjit.codegen.formats import FP4_FORMATS, HALF_DTYPES
+from cutjit.codegen.fp4_products import CPP_SCALE_LAYOUTS, CPP_TYPES
 from cutjit.codegen.gpus import Gpu
 from cutjit.codegen.hopper import cost
-from cutjit.codegen.hopper.plan import MAX_SPLIT_K, MAX_STAGES, TILE_K, TILES, Plan
+from cutjit.codegen.hopper.plan import MAX_SPLIT_K, MAX_STAGES, TILE_K, TILES, Plan, mma_widths
 
 _MAX_ROWS = (1 << 31) - 1024
 _MAX_K = 1 << 27
 
-_CPP_TYPES = {"float16": "__half", "bfloat16": "__nv_bfloat16", "float32": "float"}
 _CPP_DATA_LAYOUTS = {"row_major": "RowMajor", "aiter": "Aiter", "prepared": "Prepared"}
-_CPP_SCALE_LAYOUTS = {"row_major": "RowMajor", "128x4": "Scales128x4", "aiter": "ScalesAiter"}
-_SCALE_LAYOUTS = Legal(tuple(_CPP_SCALE_LAYOUTS), "these are the scale layouts")
 
 
 def _quantize_a(config: KernelConfig) -> Legal | None:
@@ -30,25 +29,23 @@ def _quantize_a(config: KernelConfig) -> Legal | None:
     return Legal([False, "fused"], "A is multiplied as it is, or quantised within the kernel")
 
 
-def _scale_rounding(config: KernelConfig) -> Legal | None:
-    quantizes_to_mx = config.quantize_a and config.b == "mxfp4"
-    return Legal(["even", "floor", "ceil"], "these are the roundings") if quantizes_to_mx else None
-
-
-def _grouping(config: KernelConfig) -> Legal | None:
-    return Legal(["offsets", "list"], "these are the groupings") if config.op == "grouped_gemm" else None
-
-
 def _b_layout(config: KernelConfig) -> Legal:
-    if config.a in HALF_DTYPES and not config.quantize_a:
-        return Legal(tuple(_CPP_DATA_LAYOUTS), "packed data runs along K")
-    return Legal(["row_major", "aiter"], "packed data runs along K, and is prepared only for a 16-bit A")
+    if config.a in HALF_DTYPES and not config.quantize_a and config.schedule == "decode":
+        return fp4_products.DATA_LAYOUTS
+    return Legal(
+        ["row_major", "aiter"],
+        "packed data runs along K, and is prepared only for a 16-bit A, which needs no prepass",
+    )
 
 
-def _b_scale_layout(config: KernelConfig) -> Legal:
-    if config.b_layout == "prepared":
-        return Legal(["128x4", "row_major", "aiter"], _SCALE_LAYOUTS.rule)
-    return _SCALE_LAYOUTS
+def _tile(config: KernelConfig) -> Legal:
+    # A block of four warpgroups starts with 128 registers a thread, too few for the widest wgmma.
+    has_expander = config.schedule == "decode" and config.b_layout != "prepared"
+    return Legal(
+        [(m, n, k) for m, n, k in TILES if not (has_expander and m == 256 and n > 64)],
+        f"M is a width of wgmma, N is 64, 128 or 256, K is {TILE_K}, and the accumulators must fit in registers: "
+        "M x N is at most 32768, and 256x128 needs decode_prepass or prepared weights",
+    )
 
 
 def _split_k(config: KernelConfig) -> Legal:
@@ -67,7 +64,7 @@ def _tile_scheduler(config: KernelConfig) -> Legal | None:
 def _stages(config: KernelConfig) -> Legal:
     plan = Plan.of(config)
     return Legal(
-        [stages for stages in range(MAX_STAGES, 1, -1) if plan.fits(stages)],
+        sorted(filter(plan.fits, range(MAX_STAGES, 1, -1)), key=plan.leaves_room, reverse=True),
         f"a pipeline has 2 to {MAX_STAGES} stages, and at {plan.stage_bytes} bytes each they must fit in "
         "shared memory",
     )
@@ -78,21 +75,21 @@ class HopperFp4(Family):
     archs = ("sm_90a",)
     priority = 10
     rules: Mapping[str, Rule] = {
-        "schedule": only("decode", because="FP4 weights are decoded in registers into wgmma"),
+        "schedule": only(
+            "decode",
+            "decode_prepass",
+            because="FP4 weights are decoded into wgmma, and A is expanded in the same kernel or before it",
+        ),
         "quantize_a": _quantize_a,
-        "scale_rounding": _scale_rounding,
+        "scale_rounding": fp4_products.scale_rounding,
         "out_dtype": float_outputs,
         "epilogue": only("acc", because="any epilogue will do"),
-        "grouping": _grouping,
+        "grouping": fp4_products.grouping,
         "a_layout": only("row_major", because="A is read with K contiguous"),
         "b_layout": _b_layout,
-        "a_scale_layout": lambda config: _SCALE_LAYOUTS if config.a in FP4_FORMATS else None,
-        "b_scale_layout": _b_scale_layout,
-        "tile": only(
-            *TILES,
-            because="M is a width of wgmma, N is 64, 128 or 256, M x N is at most 32768 for the accumulators "
-            f"to fit in registers, and K is {TILE_K}",
-        ),
+        "a_scale_layout": lambda config: fp4_products.scale_layouts(config.a, config.a_layout),
+        "b_scale_layout": lambda config: fp4_products.scale_layouts(config.b, config.b_layout),
+        "tile": _tile,
         "cluster": only(
             *((1, 1, k) for k in range(1, MAX_SPLIT_K + 1)),
             because=f"a cluster splits K alone, over at most {MAX_SPLIT_K} blocks",
@@ -117,6 +114,7 @@ class HopperFp4(Family):
             gemm.replace(
                 a="bfloat16", b="mxfp4", quantize_a="fused", b_layout="aiter", b_scale_layout="aiter"
             ),
+            gemm.replace(a="nvfp4", b="nvfp4", schedule="decode_prepass", split_k=2),
             grouped.replace(a="bfloat16", b="mxfp4", grouping="offsets"),
             grouped.replace(a="nvfp4", b="nvfp4", grouping="list", out_dtype="float32"),
         ]
@@ -126,27 +124,22 @@ class HopperFp4(Family):
         element = _multiplied_type(config)
         return {
             "plan": Plan.of(config),
+            "widths": mma_widths(config),
             "format": config.b.capitalize(),
             "tokens": _cpp_tokens(config),
             "weight_layout": _CPP_DATA_LAYOUTS[config.b_layout],
-            "weight_scale_layout": _CPP_SCALE_LAYOUTS[config.b_scale_layout],
-            "output": _CPP_TYPES[config.out_dtype],
+            "weight_scale_layout": CPP_SCALE_LAYOUTS[config.b_scale_layout],
+            "output": CPP_TYPES[config.out_dtype],
             "grouping": "k" + (config.grouping or "none").capitalize(),
-            "element": _CPP_TYPES[element],
+            "element": CPP_TYPES[element],
             "mma_type": "F16" if element == "float16" else "BF16",
             **inline_context(config.epilogue),
         }
 
     def refusal(self, config: KernelConfig, shape: Shape) -> str | None:
-        assert config.b is not None
-        k_multiple = {"aiter": 64, "prepared": 32}.get(config.b_layout or "", BLOCK_FORMATS[config.b].block)
-        if shape.k % k_multiple:
-            return f"K={shape.k} must be a multiple of {k_multiple}"
-        if config.b_layout == "aiter" and shape.n % 16:
-            return f"N={shape.n} must be a multiple of 16"
         if max(shape.m, shape.n) > _MAX_ROWS or shape.k > _MAX_K:
             return f"M and N may be at most {_MAX_ROWS}, and K at most {_MAX_K}"
-        return None
+        return fp4_products.layout_refusal(config, shape)
 
     def alignment(self, config: KernelConfig) -> Alignment:
         return Alignment(
@@ -170,10 +163,10 @@ def _multiplied_type(config: KernelConfig) -> str:
 def _cpp_tokens(config: KernelConfig) -> str:
     assert config.a is not None
     if config.a_scale_layout:
-        return f"PackedTokens<{_CPP_SCALE_LAYOUTS[config.a_scale_layout]}>"
+        return f"PackedTokens<{CPP_SCALE_LAYOUTS[config.a_scale_layout]}>"
     if config.quantize_a:
         rounding = (config.scale_rounding or "even").capitalize()
-        return f"QuantizedTokens<{_CPP_TYPES[config.a]}, ScaleRounding::k{rounding}>"
+        return f"QuantizedTokens<{CPP_TYPES[config.a]}, ScaleRounding::k{rounding}>"
     return "WideTokens"
 
 

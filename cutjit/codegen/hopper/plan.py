@@ -10,18 +10,32 @@ from cutjit.codegen.formats import BLOCK_FORMATS
 from cutjit.codegen.gpus import KIB, SMEM_CAPACITY_BYTES
 
 TILE_K = 128
-MAX_STAGES = 8
+MAX_STAGES = 12
 MAX_SPLIT_K = 8  # The largest cluster that every Hopper GPU can schedule.
 
-# The widths for which CuTe has wgmma atoms without its extended header, which triples the build time.
+# The widths for which CuTe has wgmma atoms without its extended header, which is slow to compile.
 _TILE_MS = (128, 64, 32, 16, 8, 96, 192, 256)
 _TILE_NS = (128, 256, 64)
 TILES = tuple((m, n, TILE_K) for m in _TILE_MS for n in _TILE_NS if m * n <= 128 * 256)
 
 _CAPACITY_BYTES = SMEM_CAPACITY_BYTES["sm_90a"]
 _HALF_CAPACITY_BYTES = (_CAPACITY_BYTES - KIB) // 2  # Each block costs 1 KiB more than it asks for.
-_BARRIER_BYTES = 256
+_BARRIER_BYTES = 512
+_PREPASS_ROWS = 32
 _ATOMS = {"128x4": (128, 4), "aiter": (32, 8)}
+
+
+def mma_widths(config: KernelConfig) -> list[int]:
+    """The wgmma widths that a kernel chooses among. Below 64, decoding is all the cost, and none is gained."""
+    assert config.tile is not None
+    tile_m = config.tile[0]
+    narrower = [m for m in _TILE_MS if max(tile_m // 2, 64) <= m < tile_m] if config.grouping else []
+    return sorted([*narrower, tile_m])
+
+
+def _wide_bytes(rows: int) -> int:
+    """One K tile of 16-bit rows."""
+    return rows * TILE_K * 2
 
 
 def _packed_bytes(rows: int, row_step: int, block: int, scale_layout: str) -> int:
@@ -42,6 +56,8 @@ class Plan:
     split_k: int
     stage_bytes: int
     expanded_stages: int
+    prepass_bytes: int
+    """The shared memory that a block of the prepass takes from an SM; 0 without a prepass."""
 
     @staticmethod
     def of(config: KernelConfig) -> Plan:
@@ -49,27 +65,42 @@ class Plan:
         assert config.tile and config.split_k and config.b and config.b_scale_layout
         tile_m, tile_n, _ = config.tile
         block = BLOCK_FORMATS[config.b].block
-        a_bytes = tile_m * TILE_K * 2
-        if config.a_scale_layout:
-            row_step = 1 if config.grouping == "offsets" else tile_m
-            a_bytes = _packed_bytes(tile_m, row_step, block, config.a_scale_layout)
+        has_prepass = config.schedule == "decode_prepass"
+
+        def stored_a_bytes(rows: int) -> int:
+            if not config.a_scale_layout:
+                return _wide_bytes(rows)
+            return _packed_bytes(
+                rows, 1 if config.grouping == "offsets" else rows, block, config.a_scale_layout
+            )
+
+        a_bytes = _wide_bytes(tile_m) if has_prepass else stored_a_bytes(tile_m)
+        prepass_bytes = has_prepass * (stored_a_bytes(_PREPASS_ROWS) + _wide_bytes(_PREPASS_ROWS) + KIB)
         b_bytes = _packed_bytes(tile_n, tile_n, block, config.b_scale_layout)
         # A third expanded stage covers the expander's latency where a K tile passes quickly.
-        expanded_stages = 0 if config.b_layout == "prepared" else 3 if tile_m <= 64 else 2
-        return Plan(tile_m, tile_n, config.split_k, a_bytes + b_bytes, expanded_stages)
+        expanded_stages = 0 if has_prepass or config.b_layout == "prepared" else 3 if tile_m <= 64 else 2
+        return Plan(tile_m, tile_n, config.split_k, a_bytes + b_bytes, expanded_stages, prepass_bytes)
+
+    @property
+    def has_prepass(self) -> bool:
+        return self.prepass_bytes > 0
 
     @property
     def consumer_warpgroups(self) -> int:
         return min(self.tile_n // 64, 2)
 
     def smem_bytes(self, stages: int) -> int:
-        pipeline_bytes = stages * self.stage_bytes + self.expanded_stages * self.tile_m * TILE_K * 2
+        pipeline_bytes = stages * self.stage_bytes + self.expanded_stages * _wide_bytes(self.tile_m)
         owned_rows = math.ceil(self.tile_m / 8 / self.split_k) * 8
         partials_bytes = self.split_k * owned_rows * self.tile_n * 4 if self.split_k > 1 else 0
         return max(pipeline_bytes, partials_bytes) + _BARRIER_BYTES
 
     def fits(self, stages: int) -> bool:
         return self.smem_bytes(stages) <= _CAPACITY_BYTES
+
+    def leaves_room(self, stages: int) -> bool:
+        """Whether a block of the prepass, if there is one, can run beside the kernel."""
+        return self.smem_bytes(stages) + self.prepass_bytes <= _CAPACITY_BYTES
 
     def blocks_per_sm(self, stages: int) -> int:
         """Two, if half of an SM's registers and shared memory are enough."""

@@ -5,6 +5,7 @@
 #include <cuda.h>
 #include <cudaTypedefs.h>
 
+#include <algorithm>
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "common/launch.cuh"
@@ -37,57 +38,92 @@ struct Box {
   }
 };
 
-struct TensorMap {
-  CUtensorMap descriptor;
-  bool usable;
-  int batch_step;  // 0 where all batches share one matrix.
+// How a matrix reaches shared memory. It is kept apart from the tensor map, to which it belongs, so that all
+// that a kernel reads of its parameters lies in few cache lines.
+struct Route {
+  bool by_tma;
+  bool batched;  // False where all batches share one matrix.
+  // No more than the matrix has: TMA takes several times as long to fill a row with zeros as to copy one.
+  uint16_t box_rows;
+};
 
-  // Leaves the map unusable if TMA cannot address the matrix.
+// Through the runtime, so that the library does not link against the driver and loads without one.
+inline PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
+  static void* const function = [] {
+    void* found = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault);
+    return found;
+  }();
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+// Encodes `map` if TMA can address the matrix.
+template <class Box>
+Error plan_route(Route& route, CUtensorMap& map, ByteMatrix const& matrix, int64_t batch_stride,
+                 int64_t batches) {
+  route.batched = batches > 1 && batch_stride != 0;
+  uint64_t const row_stride = matrix.rows > 1 ? matrix.row_stride : ceil_div(matrix.row_bytes, 16) * 16;
+  uint64_t const strides[] = {row_stride, route.batched ? uint64_t(batch_stride) : row_stride};
+  route.by_tma = matrix.rows > 0 && matrix.row_bytes > 0 && row_stride >= uint64_t(matrix.row_bytes) &&
+                 (uintptr_t(matrix.base) | strides[0] | strides[1]) % 16 == 0;
+  if (!route.by_tma) return nullptr;
+  route.box_rows = std::min(Box::kRows, matrix.rows);
+
+  auto const encode = tensor_map_encoder();
+  if (!encode) return "the CUDA driver has no cuTensorMapEncodeTiled";
+  uint64_t const extents[] = {uint64_t(matrix.row_bytes / Box::kElementBytes), uint64_t(matrix.rows),
+                              uint64_t(route.batched ? batches : 1)};
+  uint32_t const box[] = {Box::kRowBytes / Box::kElementBytes, route.box_rows, 1}, steps[] = {1, 1, 1};
+  auto const type = Box::kElementBytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  auto const swizzle = !Box::kSwizzled        ? CU_TENSOR_MAP_SWIZZLE_NONE
+                       : Box::kRowBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                              : CU_TENSOR_MAP_SWIZZLE_128B;
+  CUresult const status = encode(&map, type, 3, const_cast<char*>(matrix.base), extents, strides, box, steps,
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return status == CUDA_SUCCESS ? nullptr : "cuTensorMapEncodeTiled refused an operand";
+}
+
+// Where the boxes of successive K tiles start in a row: `step` apart, rounded down to a power of two.
+struct Stepping {
+  int first, step, alignment;
+
+  __device__ __forceinline__ int at(int k_tile) const { return (first + k_tile * step) & -alignment; }
+};
+
+// One box of every K tile of a tile, as TMA copies it. Its type is erased, so that a warp can pick one at run
+// time and then issue it with a few instructions for each K tile.
+struct TmaBox {
+  CUtensorMap const* map;
+  int bytes;  // 0 if the box does not go by TMA.
+  int smem_offset;
+  Stepping column;
+  int row, batch;
+
   template <class Box>
-  Error encode(ByteMatrix const& matrix, int64_t batch_stride, int64_t batches) {
-    batch_step = batches > 1 && batch_stride != 0;
-    uint64_t const row_stride = matrix.rows > 1 ? matrix.row_stride : ceil_div(matrix.row_bytes, 16) * 16;
-    uint64_t const strides[] = {row_stride, batch_step ? uint64_t(batch_stride) : row_stride};
-    usable = matrix.row_bytes > 0 && row_stride >= uint64_t(matrix.row_bytes) &&
-             (uintptr_t(matrix.base) | strides[0] | strides[1]) % 16 == 0;
-    if (!usable) return nullptr;
-
-    static auto const encode_tiled = find_encoder();
-    if (!encode_tiled) return "the CUDA driver has no cuTensorMapEncodeTiled";
-    uint64_t const extents[] = {uint64_t(matrix.row_bytes / Box::kElementBytes), uint64_t(matrix.rows),
-                                uint64_t(batch_step ? batches : 1)};
-    uint32_t const box[] = {Box::kRowBytes / Box::kElementBytes, Box::kRows, 1}, steps[] = {1, 1, 1};
-    auto const type =
-        Box::kElementBytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT8;
-    auto const swizzle = !Box::kSwizzled        ? CU_TENSOR_MAP_SWIZZLE_NONE
-                         : Box::kRowBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                                : CU_TENSOR_MAP_SWIZZLE_128B;
-    CUresult const status =
-        encode_tiled(&descriptor, type, 3, const_cast<char*>(matrix.base), extents, strides, box, steps,
-                     CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CUtensorMapL2promotion(LAB_PROMOTION),
-                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    return status == CUDA_SUCCESS ? nullptr : "cuTensorMapEncodeTiled refused an operand";
+  static __device__ __forceinline__ TmaBox of(CUtensorMap const& map, Route route, int smem_offset,
+                                              Stepping byte, int row, int batch) {
+    constexpr int kSize = Box::kElementBytes, kStartAlignment = 16;
+    Stepping const column{byte.first / kSize, byte.step / kSize,
+                          max(byte.alignment, kStartAlignment) / kSize};
+    return {&map,        route.by_tma ? route.box_rows * Box::kRowBytes : 0,
+            smem_offset, column,
+            row,         route.batched ? batch : 0};
   }
 
-  template <class Box>
-  __device__ __forceinline__ void load(uint8_t* smem, TransactionBarrier& barrier, int batch, int row,
-                                       int byte) const {
-    cute::SM90_TMA_LOAD_3D::copy(&descriptor, reinterpret_cast<uint64_t*>(&barrier),
-                                 uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL), smem,
-                                 byte / Box::kElementBytes, row, batch * batch_step);
+  __device__ __forceinline__ void load(uint8_t* stage, TransactionBarrier& barrier, int k_tile) const {
+    cute::SM90_TMA_LOAD_3D::copy(map, reinterpret_cast<uint64_t*>(&barrier),
+                                 uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL), stage + smem_offset,
+                                 column.at(k_tile), row, batch);
   }
 
-  template <class Box>
-  __device__ __forceinline__ void prefetch_to_l2(int batch, int row, int byte) const {
-    cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&descriptor, byte / Box::kElementBytes, row, batch * batch_step);
+  __device__ __forceinline__ void prefetch_to_l2(int k_tile) const {
+    cute::SM90_TMA_LOAD_3D::PREFETCH::copy(map, column.at(k_tile), row, batch);
   }
 
- private:
-  // Through the runtime, so that the library does not link against the driver and loads without one.
-  static PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  // Needed before the use of a map in global memory, whose address may have held another.
+  __device__ __forceinline__ void acquire_map() const {
+    asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(map) : "memory");
   }
 };
 
@@ -132,15 +168,24 @@ __device__ __forceinline__ void copy_covering_words(uint8_t* smem, ByteMatrix co
   constexpr int kPerRow = Bytes / 2, kRowsPerPass = kWarpgroupThreads / kPerRow;
   static_assert(Bytes == 4 || Bytes == 8);
   int const column = thread % kPerRow * 4;
-  int const rows = min(Box::kRows, matrix.rows - row);
   int r = thread / kPerRow;
   char const* source = matrix.base + (row + r) * matrix.row_stride + byte;
   int const lead = uintptr_t(source) % 4;  // The same in every pass, which advances by a multiple of 4 rows.
-  int const valid = min(min(matrix.row_bytes - byte, Bytes) + lead - column, 4);
-  if (valid <= 0) return;
-#pragma unroll 2
-  for (source += column - lead; r < rows; r += kRowsPerPass, source += kRowsPerPass * matrix.row_stride) {
-    copy_async<4>(smem + Box::offset(r, column), source, valid);
+  int const remaining = matrix.row_bytes - byte + lead - column;
+  if (remaining <= 0 || column >= Bytes + lead) return;
+  // A word that overhangs its row may, in the last rows, overhang the matrix too.
+  int const rows = min(Box::kRows, matrix.rows - row);
+  int const safe_rows = remaining >= 4 ? rows : matrix.row_stride > 0 ? min(rows, matrix.rows - row - 3) : 0;
+  int64_t const pass_stride = kRowsPerPass * matrix.row_stride;
+#pragma unroll 1
+  for (source += column - lead; r < safe_rows; r += kRowsPerPass, source += pass_stride) {
+    copy_async<4>(smem + Box::offset(r, column), source, 4);
+  }
+#pragma unroll 1
+  for (; r < rows; r += kRowsPerPass, source += pass_stride) {
+#pragma unroll 1
+    for (int i = 0; i < remaining; ++i) smem[Box::offset(r, column) + i] = source[i];
+    __threadfence_block();
   }
 }
 

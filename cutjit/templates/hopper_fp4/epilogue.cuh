@@ -7,6 +7,25 @@
 
 namespace cutjit::hopper {
 
+// Predicated by hand: the compiler would branch around each store and its arithmetic.
+template <class Output>
+__device__ __forceinline__ void store_pair_if(bool really, Output* address, float const (&values)[2],
+                                              bool swapped) {
+  if constexpr (std::is_same_v<Output, float>) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.f32 [%0], {%1, %2}; }" ::"l"(address),
+                 "f"(swapped ? values[1] : values[0]), "f"(swapped ? values[0] : values[1]),
+                 "r"(uint32_t(really))
+                 : "memory");
+  } else {
+    uint32_t const pair = std::is_same_v<Output, __half>
+                              ? bit_cast<uint32_t>(__floats2half2_rn(values[0], values[1]))
+                              : bit_cast<uint32_t>(__floats2bfloat162_rn(values[0], values[1]));
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.b32 [%0], %1; }" ::"l"(address),
+                 "r"(__funnelshift_l(pair, pair, 16 * swapped)), "r"(uint32_t(really))
+                 : "memory");
+  }
+}
+
 template <class Traits>
 class TileWriter {
   using Output = typename Traits::Output;
@@ -46,7 +65,7 @@ class TileWriter {
   template <bool Usual>
   __device__ __forceinline__ void write_rows(Call const& call, Tile const& tile, Sums const& sums) const {
     // The operands of a few rows are read together, since reads cannot move past stores that may alias them.
-    constexpr int kRows = 2 * kChunks, kRowsAtOnce = 4;
+    constexpr int kRows = 2 * kChunks, kRowsAtOnce = Usual && !(kOperands & (kC | kRowScale)) ? 8 : 4;
     Problem const& problem = call.problem;
     Arguments const& arguments = call.arguments;
     LaneRows<Traits> const lane(threadIdx.x % kWarpThreads / 4);
@@ -55,7 +74,7 @@ class TileWriter {
     int const rows = min(tile.row_end - tile.row, Traits::kTileM) - (first_row - tile.row);
     auto const row_step = [](int i) { return i / 2 * 8 * kSplitK + i % 2; };
     // Lanes outside D read the operands of its last row or column, and store nothing.
-    auto const column_of = [&](int slab, int i) { return min(first_column + 16 * slab + i, n - 1); };
+    auto const column_of = [&](int slab, int half) { return min(tile.column + lane(slab, half), n - 1); };
 
     EpilogueInputs in{};
     if constexpr (kOperands & kAlpha)
@@ -66,10 +85,10 @@ class TileWriter {
     for (int i = 0; i < 2 * kSlabs; ++i)
       columns[i / 2][i % 2] = read_column<Usual>(call, tile.batch, column_of(i / 2, i % 2));
 
-    int64_t const row_stride = problem.d.row;
-    Output* const d = advance_bytes(static_cast<Output*>(arguments.d),
-                                    tile.batch * problem.d.batch + first_row * row_stride) +
-                      first_column;
+    int64_t const row_stride = problem.d.row, chunk_step = (8 * kSplitK - 1) * row_stride;
+    Output* d = advance_bytes(static_cast<Output*>(arguments.d),
+                              tile.batch * problem.d.batch + first_row * row_stride) +
+                first_column;
 #pragma unroll
     for (int first = 0; first < kRows; first += kRowsAtOnce) {
       if (row_step(first) >= rows) break;
@@ -86,23 +105,26 @@ class TileWriter {
         for (int slab = 0; slab < kSlabs; ++slab) {
           float results[2];
 #pragma unroll
-          for (int j = 0; j < 2; ++j) {
-            float const* const chunk = &sums[slab][i / 2 * 4 + i % 2];
-            Column const& column = columns[slab][j];
-            in.acc = (lane.swapped ? chunk[2 - 2 * j] : chunk[2 * j]) * column.scale * row.scale;
+          for (int half = 0; half < 2; ++half) {
+            Column const& column = columns[slab][half];
+            in.acc = sums[slab][i / 2 * 4 + 2 * half + i % 2] * column.scale * row.scale;
             in.bias = column.bias, in.col_scale = column.col_scale;
-            in.c = row.c[slab][j], in.row_scale = row.row_scale;
-            results[j] = Epilogue::apply(in);
+            in.c = row.c[slab][half], in.row_scale = row.row_scale;
+            results[half] = Epilogue::apply(in);
           }
-          Output* const target = advance_bytes(d, row_step(i) * row_stride) + 16 * slab;
-          int const room = row_step(i) < rows ? n - first_column - 16 * slab : 0;
+          bool const has_row = row_step(i) < rows;
+          int const room = n - first_column - 16 * slab;
           if constexpr (Usual) {
-            if (room > 0) store_pair(target, results[0], results[1]);
+            store_pair_if(has_row && room > 0, d + 16 * slab, results, lane.swapped);
           } else {
-            if (room > 0) target[0] = Output(results[0]);
-            if (room > 1) target[1] = Output(results[1]);
+#pragma unroll
+            for (int half = 0; half < 2; ++half) {
+              int const place = half ^ lane.swapped;
+              if (has_row && place < room) d[16 * slab + place] = Output(results[half]);
+            }
           }
         }
+        d = advance_bytes(d, i % 2 ? chunk_step : row_stride);
       }
     }
   }
@@ -111,7 +133,7 @@ class TileWriter {
   __device__ __forceinline__ Column read_column(Call const& call, int batch, int column) const {
     Problem const& problem = call.problem;
     Strides const strides = problem.b.global_scale;
-    Column result{Usual ? b_scale_
+    Column result{Usual ? a_scale_ * b_scale_
                         : read(call.arguments.b.global_scale, batch * strides.batch + column * strides.row)};
     result.scale *= Traits::kAccumulatorFactor;
     if constexpr (kOperands & kBias) {
@@ -129,8 +151,7 @@ class TileWriter {
   __device__ __forceinline__ Row read_row(Call const& call, int batch, int row, ColumnOf column_of) const {
     Problem const& problem = call.problem;
     Strides const strides = problem.a.global_scale;
-    Row result{Usual ? a_scale_
-                     : read(call.arguments.a.global_scale, batch * strides.batch + row * strides.row)};
+    Row result{Usual ? 1.0f : read(call.arguments.a.global_scale, batch * strides.batch + row * strides.row)};
     if constexpr (kOperands & kRowScale) {
       result.row_scale = advance_bytes(call.arguments.row_scale, batch * problem.row_scale_batch_stride)[row];
     }

@@ -1,111 +1,31 @@
-// The Hopper FP4 kernel and its launch. traits.cuh describes the design.
+// The host side of the Hopper FP4 family: workspace, tensor maps and launches.
 #pragma once
 
-#ifndef LAB_PROMOTION
-#define LAB_PROMOTION 3
-#endif
-#ifndef LAB_PREFETCH
-#define LAB_PREFETCH Traits::kStages
-#endif
-#ifndef LAB_UNITS
-#define LAB_UNITS (Traits::kTileM >= 96 ? 1 : 2)
-#endif
-
-#include <cutlass/arch/reg_reconfig.h>
-
-#include <algorithm>
-#include <climits>
-
-#include "hopper_fp4/epilogue.cuh"
-#include "hopper_fp4/expander.cuh"
-#include "hopper_fp4/loader.cuh"
-#include "hopper_fp4/mainloop.cuh"
-#include "hopper_fp4/reduction.cuh"
+#include "hopper_fp4/kernel.cuh"
+#include "hopper_fp4/prepass.cuh"
 
 namespace cutjit::hopper {
 
-template <class Traits>
-__device__ __forceinline__ void consume(typename Traits::Params const& params,
-                                        typename Traits::Shared& shared) {
-  Mainloop<Traits> mainloop;
-  Tile tile;
-  for (Scheduler<Traits> scheduler(params.calls); scheduler.next(tile);) {
-    TileWriter<Traits> const writer(params.calls[tile.group], tile);
-    typename Mainloop<Traits>::Accumulators sums;
-    mainloop.run(params, shared, tile, sums);
-    if constexpr (Traits::kSplitK == 1) {
-      writer.write(params.calls[tile.group], tile, sums);
-    } else {
-      typename TileWriter<Traits>::Sums owned;
-      Reduction<Traits>::run(shared, sums, owned);
-      writer.write(params.calls[tile.group], tile, owned);
-      return;
-    }
-  }
-}
-
-// Where the consumers need more than an equal share of the registers, the other roles give theirs up.
-template <class Traits>
-struct Registers {
-  static constexpr int kWarpgroups = Traits::kThreads / kWarpgroupThreads;
-  static constexpr int kAtLaunch = 65536 / (Traits::kThreads * Traits::kBlocksPerSm) / 8 * 8;
-  static constexpr int kLoader = 40, kExpander = Traits::kHasExpander ? 56 : 0;
-  static constexpr int kConsumer =
-      std::min((kAtLaunch * kWarpgroups - kLoader - kExpander) / Traits::kConsumers / 8 * 8, 232);
-  static constexpr bool kRebalanced = Traits::kSlabs * Traits::kTileM / 2 + 72 > kAtLaunch;
-};
-
-template <class Traits>
-__global__ void __launch_bounds__(Traits::kThreads, Traits::kBlocksPerSm)
-    fp4_gemm(__grid_constant__ typename Traits::Params const params) {
-  using Registers = hopper::Registers<Traits>;
-  constexpr int kConsumerWarps = Traits::kConsumers * kWarpgroupWarps;
-  constexpr int kLoaderWarp = Traits::kThreads / kWarpThreads - kWarpgroupWarps;
-  extern __shared__ __align__(1024) uint8_t smem[];
-  auto& shared = *reinterpret_cast<typename Traits::Shared*>(smem);
-
-  // The shuffle tells the compiler that branches on `warp` do not diverge.
-  int const warp = __shfl_sync(~0u, threadIdx.x / kWarpThreads, 0), lane = threadIdx.x % kWarpThreads;
-  if (warp == 0) {
-    shared.loaded.init(Loader<Traits>::arrivals(params),
-                       kConsumerWarps + Traits::kHasExpander * kWarpgroupWarps, lane);
-    shared.expanded.init(kWarpgroupWarps, kConsumerWarps, lane);
-    if (Traits::kSplitK > 1 && lane == 0) Reduction<Traits>::init(shared);
-    cutlass::arch::fence_barrier_init();
-  } else if (warp == 1 && lane == 0) {
-    Traits::A::prefetch_maps(params.a_maps);
-    Traits::B::prefetch_maps(params.b_maps);
-  }
-  __syncthreads();
-  allow_next_grid();
-
-  // Each role keeps to its branch until it exits, or ptxas would ignore setmaxnreg and serialise the wgmmas.
-  if (warp >= kLoaderWarp) {
-    if constexpr (Registers::kRebalanced) cutlass::arch::warpgroup_reg_dealloc<Registers::kLoader>();
-    if (warp == kLoaderWarp + 1) Loader<Traits>::prefetch(params);
-    wait_for_previous_grid();
-    Loader<Traits>::run(params, shared, warp - kLoaderWarp);
-  } else if (warp >= kConsumerWarps) {
-    if constexpr (Traits::kHasExpander) {
-      if constexpr (Registers::kRebalanced) cutlass::arch::warpgroup_reg_dealloc<Registers::kExpander>();
-      wait_for_previous_grid();
-      Expander<Traits>::run(params, shared, warp - kConsumerWarps);
-    }
-  } else {
-    if constexpr (Registers::kRebalanced) cutlass::arch::warpgroup_reg_alloc<Registers::kConsumer>();
-    wait_for_previous_grid();
-    consume<Traits>(params, shared);
-  }
-}
-
+// The workspace holds the kernel's list of groups, the prepass's, and each group's expanded A.
 template <class Config>
-struct Fp4Gemm {
+class Fp4Gemm {
   using Traits = hopper::Traits<Config>;
-  using Params = typename Traits::Params;
+  using Entry = typename Traits::Entry;
+  using Pass = Prepass<Config>;
+
+ public:
   static constexpr int kSmemBytes = sizeof(typename Traits::Shared);
   static_assert(kSmemBytes <= Config::kSmemBudgetBytes, "the family's legality rule has miscounted");
 
-  static size_t workspace_bytes(int count) { return GroupList<Config::kGrouping>::workspace_bytes(count); }
+  static size_t workspace_bytes(Problem const* problems, int count) {
+    size_t bytes = tables_bytes(count), spare_bytes = 0;
+    for (Problem const* problem = problems; Config::kHasPrepass && problem != problems + count; ++problem) {
+      bytes += Pass::expanded_bytes(*problem);
+      spare_bytes =
+          std::max<size_t>(spare_bytes, Traits::spare_rows(*problem) * Pass::expanded_strides(*problem).row);
+    }
+    return bytes + spare_bytes;
+  }
 
   static Error launch(Problem const* problems, Arguments const* arguments, int count, void* workspace,
                       void* stream) {
@@ -113,21 +33,54 @@ struct Fp4Gemm {
     if (tiles == 0) return nullptr;
     if (tiles > INT_MAX / Config::kSplitK) return "the problem has more tiles than a grid has blocks";
 
-    Params params{};
-    if (Error error = params.calls.assign(problems, arguments, count, workspace, stream)) return error;
-    // A list has no tensor maps, which would take four for each group.
-    if constexpr (Config::kGrouping != Grouping::kList) {
-      Call const& call = params.calls.first[0];
-      if (Error error = Traits::A::encode(params.a_maps, params.a(call, 0, 0), call.problem.batch))
-        return error;
-      if (Error error = Traits::B::encode(params.b_maps, params.b(call, 0, 0), call.problem.batch))
-        return error;
+    char* const base = static_cast<char*>(workspace);
+    char* expanded = base + tables_bytes(count);
+    typename Traits::Params params;
+    params.all_by_tma = true;
+    Error error = params.calls.fill(count, base, stream, [&](int i, Entry& entry) {
+      entry.problem = problems[i];
+      entry.arguments = arguments[i];
+      if constexpr (Config::kHasPrepass) {
+        entry.arguments.a.data = expanded;
+        entry.problem.a.data = Pass::expanded_strides(problems[i]);
+        expanded += Pass::expanded_bytes(problems[i]);
+      }
+      return plan(entry, params.all_by_tma);
+    });
+    if constexpr (Config::kHasPrepass) {
+      if (error) return error;
+      error = launch_prepass<Config>(problems, arguments, count, base + entries_bytes(count),
+                                     base + tables_bytes(count), stream);
     }
+    if (error) return error;
+
     int64_t const blocks = Config::kSplitK > 1 ? tiles * Config::kSplitK
                                                : std::min(tiles, problems->sm_count * Config::kBlocksPerSm);
-    LaunchShape const shape{dim3(blocks), Traits::kThreads, kSmemBytes, Config::kSplitK,
-                            /* overlap = */ true};
+    LaunchShape const shape{dim3(blocks),    Traits::kThreads,     kSmemBytes,
+                            Config::kSplitK, /* overlap = */ true, /* most_smem_carveout = */ true};
     return cutjit::launch<fp4_gemm<Traits>>(shape, params, stream);
+  }
+
+ private:
+  static size_t entries_bytes(int count) {
+    return GroupList<Config::kGrouping, Entry>::workspace_bytes(count);
+  }
+
+  static size_t tables_bytes(int count) {
+    size_t const jobs_bytes = Config::kHasPrepass ? Pass::Jobs::workspace_bytes(count) : 0;
+    return ceil_div<size_t>(entries_bytes(count) + jobs_bytes, 256) * 256;
+  }
+
+  static Error plan(Entry& entry, bool& all_by_tma) {
+    using A = typename Traits::A;
+    using B = typename Traits::B;
+    Problem const& problem = entry.problem;
+    entry.a_routes = entry.b_routes = {};
+    if (problem.m == 0 || problem.n == 0 || problem.k == 0 || problem.batch == 0) return nullptr;
+    if (Error error = A::plan(entry.a_routes, entry.a_maps, entry.a(0, 0), problem.batch)) return error;
+    if (Error error = B::plan(entry.b_routes, entry.b_maps, entry.b(0, 0), problem.batch)) return error;
+    all_by_tma &= A::all_by_tma(entry.a_routes) && B::all_by_tma(entry.b_routes);
+    return nullptr;
   }
 };
 

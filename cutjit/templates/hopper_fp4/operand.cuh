@@ -1,28 +1,25 @@
-// An operand's way from global memory into a pipeline stage.
+// An operand's way from global memory into shared memory.
 #pragma once
 
 #include "hopper_fp4/stored.cuh"
 
 namespace cutjit::hopper {
 
-struct OperandMaps {
-  TensorMap data, scales;
+template <class T>
+struct DataAndScales {
+  T data, scales;
 };
 
-// Where an operand's rows for one tile of the output come from.
+using OperandRoutes = DataAndScales<Route>;
+using OperandMaps = DataAndScales<CUtensorMap>;
+
+// Where an operand's rows for one tile come from.
 struct Source {
   Operand const& operand;
   OperandStrides const& strides;
-  OperandMaps const& maps;
+  OperandRoutes routes;
   int rows, k;
   int batch, first_row;
-
-  __host__ __device__ char const* data() const {
-    return static_cast<char const*>(operand.data) + batch * strides.data.batch;
-  }
-  __host__ __device__ char const* scales() const {
-    return static_cast<char const*>(operand.scales) + batch * strides.scales.batch;
-  }
 };
 
 // A K tile of an operand in shared memory: its data, then its scales.
@@ -35,80 +32,66 @@ struct StagedOperand {
   // Swizzles repeat every 1024 bytes, and assume that a box starts at such a boundary.
   static constexpr int kBytes = ceil_div(Data::kBytes + Scales::kBytes, 1024) * 1024;
 
-  static Error encode(OperandMaps& maps, Source const& source, int64_t batches) {
-    Error error =
-        maps.data.encode<typename Data::Box>(data_matrix(source), source.strides.data.batch, batches);
+  static Error plan(OperandRoutes& routes, OperandMaps& maps, Source const& source, int64_t batches) {
+    routes = {};
+    Error error = plan_route<typename Data::Box>(routes.data, maps.data, matrix<Data>(source),
+                                                 source.strides.data.batch, batches);
     if constexpr (kHasScales) {
       if (error) return error;
-      error = maps.scales.encode<typename Scales::Box>(scale_matrix(source), source.strides.scales.batch,
-                                                       batches);
+      error = plan_route<typename Scales::Box>(routes.scales, maps.scales, matrix<Scales>(source),
+                                               source.strides.scales.batch, batches);
     }
     return error;
   }
 
-  static __host__ __device__ bool all_by_tma(OperandMaps const& maps) {
-    return maps.data.usable && (!kHasScales || maps.scales.usable);
-  }
-
-  static __device__ __forceinline__ uint32_t tma_bytes(OperandMaps const& maps) {
-    return (maps.data.usable ? Data::kBytes : 0) + (kHasScales && maps.scales.usable ? Scales::kBytes : 0);
+  static bool all_by_tma(OperandRoutes routes) {
+    return routes.data.by_tma && (!kHasScales || routes.scales.by_tma);
   }
 
   static __device__ __forceinline__ auto scale_finder(Source const& source) {
-    return typename Scales::Finder(scale_matrix(source), source.first_row, source.maps.scales.usable);
+    return typename Scales::Finder(matrix<Scales>(source), source.first_row, source.routes.scales.by_tma);
   }
 
-  // The next three by one thread. TMA starts its boxes at multiples of 16 bytes.
-
-  static __device__ __forceinline__ void prefetch_maps(OperandMaps const& maps) {
-    if (maps.data.usable) cute::prefetch_tma_descriptor(&maps.data.descriptor);
-    if (kHasScales && maps.scales.usable) cute::prefetch_tma_descriptor(&maps.scales.descriptor);
+  // The first or the second box. `smem_offset` is the operand's place in a stage.
+  static __device__ __forceinline__ TmaBox tma_box(Source const& source, OperandMaps const& maps,
+                                                   int smem_offset, int second) {
+    static_assert(Data::kParts + Scales::kParts == 2);
+    if constexpr (kHasScales) {
+      if (second) {
+        return TmaBox::of<typename Scales::Box>(maps.scales, source.routes.scales,
+                                                smem_offset + kScalesOffset, Scales::box_bytes(0),
+                                                Scales::box_row(source.first_row), source.batch);
+      }
+    }
+    return TmaBox::of<typename Data::Box>(maps.data, source.routes.data,
+                                          smem_offset + second * Data::Box::kBytes, Data::box_bytes(second),
+                                          Data::box_row(source.first_row), source.batch);
   }
 
-  static __device__ __forceinline__ void prefetch_to_l2(Source const& source, int k_tile) {
-    for_each_box(source, k_tile, [&](auto stream, TensorMap const& map, auto, int row, int byte, int) {
-      if (map.usable) map.prefetch_to_l2<typename decltype(stream)::Box>(source.batch, row, byte & ~15);
-    });
-  }
-
-  static __device__ __forceinline__ void load_by_tma(uint8_t* smem, TransactionBarrier& barrier,
-                                                     Source const& source, int k_tile) {
-    for_each_box(source, k_tile, [&](auto stream, TensorMap const& map, auto, int row, int byte, int offset) {
-      if (map.usable)
-        map.load<typename decltype(stream)::Box>(smem + offset, barrier, source.batch, row, byte & ~15);
-    });
-  }
-
-  // By all the loader's threads.
-  static __device__ __forceinline__ void copy_the_rest(uint8_t* smem, Source const& source, int k_tile,
-                                                       int thread) {
-    for_each_box(source, k_tile,
-                 [&](auto stream, TensorMap const& map, auto matrix, int row, int byte, int offset) {
-                   if (!map.usable) decltype(stream)::copy(smem + offset, matrix(source), row, byte, thread);
-                 });
+  // Copies the boxes that do not go by TMA. By the threads of one warpgroup.
+  static __device__ __forceinline__ void copy_the_rest(uint8_t* smem, Source const& source, int k_tile) {
+    if (!source.routes.data.by_tma) copy<Data>(smem, source, k_tile);
+    if constexpr (kHasScales) {
+      if (!source.routes.scales.by_tma) copy<Scales>(smem + kScalesOffset, source, k_tile);
+    }
   }
 
  private:
-  static __host__ __device__ ByteMatrix data_matrix(Source const& source) {
-    return Data::matrix(source.data(), source.strides.data.row, source.rows, source.k);
-  }
-  static __host__ __device__ ByteMatrix scale_matrix(Source const& source) {
-    return Scales::matrix(source.scales(), source.strides.scales.row, source.rows, source.k);
+  template <class Stream>
+  static __host__ __device__ ByteMatrix matrix(Source const& source) {
+    constexpr bool kIsData = std::is_same_v<Stream, Data>;
+    Strides const strides = kIsData ? source.strides.data : source.strides.scales;
+    auto const* base = static_cast<char const*>(kIsData ? source.operand.data : source.operand.scales);
+    return Stream::matrix(base + source.batch * strides.batch, strides.row, source.rows, source.k);
   }
 
-  template <class Visit>
-  static __device__ __forceinline__ void for_each_box(Source const& source, int k_tile, Visit visit) {
+  template <class Stream>
+  static __device__ __forceinline__ void copy(uint8_t* smem, Source const& source, int k_tile) {
 #pragma unroll
-    for (int part = 0; part < Data::kParts; ++part) {
-      visit(
-          Data{}, source.maps.data, [](Source const& s) { return data_matrix(s); },
-          Data::box_row(source.first_row), Data::box_byte(k_tile) + part * Data::Box::kRowBytes,
-          part * Data::Box::kBytes);
-    }
-    if constexpr (kHasScales) {
-      visit(
-          Scales{}, source.maps.scales, [](Source const& s) { return scale_matrix(s); },
-          Scales::box_row(source.first_row), Scales::box_byte(k_tile), kScalesOffset);
+    for (int part = 0; part < Stream::kParts; ++part) {
+      Stream::copy(smem + part * Stream::Box::kBytes, matrix<Stream>(source),
+                   Stream::box_row(source.first_row), Stream::box_bytes(part).at(k_tile),
+                   threadIdx.x % kWarpgroupThreads);
     }
   }
 };

@@ -17,17 +17,14 @@ struct Reduction {
   static constexpr int kSplitK = Traits::kSplitK, kSlabs = Traits::kSlabs,
                        kOwnedChunks = Traits::kOwnedChunks;
 
-  // By one thread.
-  static __device__ __forceinline__ void init(Shared& shared) {
-    int const owned_chunks = (Traits::kChunks - rank() + kSplitK - 1) / kSplitK;
-    shared.partials_arrived.init(1);
-    shared.partials_arrived.arrive_and_expect_tx((kSplitK - 1) * owned_chunks * kSlabs *
-                                                 Traits::kConsumerThreads * sizeof(float4));
-  }
-
   // By all consumers. The other roles have exited or will, which a cluster barrier takes for arriving.
   static __device__ __forceinline__ void run(Shared& shared, float const (&sums)[kSlabs][4 * Traits::kChunks],
                                              float (&owned)[kSlabs][4 * kOwnedChunks]) {
+    if (threadIdx.x == 0) {
+      int const owned_chunks = (Traits::kChunks - rank() + kSplitK - 1) / kSplitK;
+      shared.partials_arrived.arrive_and_expect_tx((kSplitK - 1) * owned_chunks * kSlabs *
+                                                   Traits::kConsumerThreads * sizeof(float4));
+    }
     // The partial sums take the place of the stages, which every block must have done with.
     cute::cluster_arrive_relaxed();
     cute::cluster_wait();

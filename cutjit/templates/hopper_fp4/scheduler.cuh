@@ -23,7 +23,7 @@ class Scheduler {
   static constexpr uint32_t kBandTiles = 8;
 
  public:
-  using Calls = GroupList<kGrouping>;
+  using Calls = GroupList<kGrouping, typename Traits::Entry>;
 
   // Exact, except with offsets, which the host cannot see: each group may then end in a ragged tile.
   static int64_t most_tiles(Problem const* problems, int count) {
@@ -38,6 +38,22 @@ class Scheduler {
   }
 
   __device__ __forceinline__ explicit Scheduler(Calls const& calls) : calls_(calls) {}
+
+  // Finds the first tile, and waits for the previous grid. Without groups the tile follows from the
+  // parameters alone: then it is found, and `meanwhile` is called, before the wait.
+  template <class Meanwhile>
+  __device__ __forceinline__ bool first(Tile& tile, Meanwhile meanwhile) {
+    if constexpr (kGrouping != Grouping::kNone) wait_for_previous_grid();
+    bool const found = next(tile);
+    if constexpr (kGrouping == Grouping::kNone) {
+      if (found) meanwhile();
+      wait_for_previous_grid();
+    }
+    return found;
+  }
+  __device__ __forceinline__ bool first(Tile& tile) {
+    return first(tile, [] {});
+  }
 
   // A cluster that splits K takes one tile, as its reduction overwrites the pipeline's stages.
   __device__ __forceinline__ bool next(Tile& tile) {

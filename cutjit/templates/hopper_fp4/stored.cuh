@@ -24,10 +24,13 @@ namespace cutjit::hopper {
 constexpr int kTileK = 128;
 constexpr int kLaneWords = 4;
 
-// Each stream below has:
-//   Box, kParts      a K tile takes kParts boxes, side by side in global memory and one after the other in
-//   shared; matrix(...)      the operand as a ByteMatrix; box_row(row)     the row of that matrix in which a
-//   tile starts; box_byte(k_tile) and the byte; copy(...)        its way without TMA.
+// A stream is an operand's data or its scales. Each has:
+//
+//   Box, kParts      what a K tile takes: kParts boxes, one after the other in shared memory;
+//   matrix(...)      the operand as a ByteMatrix;
+//   box_row(row)     the row of that matrix at which a tile's boxes start;
+//   box_bytes(part)  the bytes at which they do;
+//   copy(...)        its way without TMA.
 
 template <class Box_, int RowsPerBoxRow = 1, int Parts = 1>
 struct DenseStream {
@@ -35,7 +38,9 @@ struct DenseStream {
   static constexpr int kParts = Parts, kBytes = Parts * Box::kBytes;
 
   static __device__ __forceinline__ int box_row(int row) { return row / RowsPerBoxRow; }
-  static __device__ __forceinline__ int box_byte(int k_tile) { return k_tile * Parts * Box::kRowBytes; }
+  static __device__ __forceinline__ Stepping box_bytes(int part) {
+    return {part * Box::kRowBytes, Parts * Box::kRowBytes, 1};
+  }
 
   static __device__ __forceinline__ void copy(uint8_t* smem, ByteMatrix const& matrix, int row, int byte,
                                               int thread) {
@@ -60,7 +65,7 @@ struct PackedData<RowMajor, Rows> : PackedRows<Rows, false> {
   // Rows of an odd number of NVFP4 blocks are aligned to 8 bytes only.
   static __device__ __forceinline__ void copy(uint8_t* smem, ByteMatrix const& matrix, int row, int byte,
                                               int thread) {
-    if ((uintptr_t(matrix.base) | matrix.row_stride) % 16 == 0) {
+    if ((uintptr_t(matrix.base) | matrix.row_stride | matrix.row_bytes) % 16 == 0) {
       copy_box<Box, 16>(smem, matrix, row, byte, thread);
     } else {
       copy_box<Box, 8>(smem, matrix, row, byte, thread);
@@ -119,8 +124,8 @@ struct BlockScales {
     return {base, row_bytes, (rows - 1) / Layout::kAtomRows + 1, row_bytes};
   }
   static __device__ __forceinline__ int box_row(int row) { return row / Layout::kAtomRows; }
-  static __device__ __forceinline__ int box_byte(int k_tile) {
-    return k_tile * kColumns / kBoxColumns * Box::kRowBytes;
+  static __device__ __forceinline__ Stepping box_bytes(int) {
+    return {0, kColumns * Layout::kAtomRows, Box::kRowBytes};
   }
   static __device__ __forceinline__ void copy(uint8_t* smem, ByteMatrix const& matrix, int row, int byte,
                                               int thread) {
@@ -154,7 +159,7 @@ struct BlockScales<RowMajor, Block, Rows, RowStep> {
     return {base, row_stride, rows, k / Block};
   }
   static __device__ __forceinline__ int box_row(int row) { return row; }
-  static __device__ __forceinline__ int box_byte(int k_tile) { return k_tile * kColumns; }
+  static __device__ __forceinline__ Stepping box_bytes(int) { return {0, kColumns, 1}; }
   static __device__ __forceinline__ void copy(uint8_t* smem, ByteMatrix const& matrix, int row, int byte,
                                               int thread) {
     copy_covering_words<Box, kColumns>(smem, matrix, row, byte, thread);
@@ -181,22 +186,15 @@ struct NoScales {
   static constexpr int kParts = 0, kBytes = 0;
 };
 
-// Reads `Count` consecutive scale codes, starting at a multiple of `Count`, into the low bytes of a word.
+// Reads one scale code, or the two from an even column on, into the low bytes of a word.
 template <class Scales, int Count>
 __device__ __forceinline__ uint32_t read_scales(uint8_t const* row, typename Scales::Finder const& finder,
                                                 int k_tile, int column) {
-  static_assert(Count == 1 || Count == 2 || Count == 4);
+  static_assert(Count == 1 || Count == 2);
   uint8_t const* const first = row + finder.column(k_tile, column);
-  if constexpr (Count == 1) {
-    return *first;
-  } else if constexpr (Count <= Scales::kRun) {
-    return *reinterpret_cast<std::conditional_t<Count == 2, uint16_t, uint32_t> const*>(first);
-  } else {
-    uint32_t codes = 0;
-#pragma unroll
-    for (int i = 0; i < Count; ++i) codes |= first[finder.column(0, i)] << 8 * i;
-    return codes;
-  }
+  if constexpr (Count == 1) return *first;
+  if constexpr (Scales::kRun >= 2) return *reinterpret_cast<uint16_t const*>(first);
+  return first[0] | first[finder.column(0, 1)] << 8;
 }
 
 // Keeps the first `valid` codes of a word. Past K the data is zero, but a scale may be NaN.

@@ -1,14 +1,15 @@
 // What follows from a kernel's config: its types, its warps, its parameters and its shared memory.
 //
 // The kernel computes D transposed. B, the weights, is decoded in registers and is wgmma's 64-row operand; A,
-// the tokens, is wgmma's shared-memory operand, whose narrow widths suit a small M. Warpgroups have three
-// roles:
+// the tokens, is wgmma's shared-memory operand, whose narrow widths suit a small M. Warpgroups have roles:
 //
 //   loader     copies both operands, as they are stored, into the ring of `stages`;
 //   expander   turns a stage's A into 16-bit values, in the order of K in which B decodes, in a second ring;
 //   consumers  decode B, multiply, sum over the cluster if it splits K, and run the epilogue.
 //
-// Prepared weights decode in the natural order of K, so that 16-bit tokens need no expander.
+// While wgmma runs, an SM issues only about one other instruction in three cycles, so every instruction saved
+// counts. With more than a few tokens it pays to expand A once, in a kernel before this one (prepass.cuh),
+// and have no expander here. Nor do prepared weights need one: they decode in the natural order of K.
 #pragma once
 
 #include "common/round.cuh"
@@ -33,6 +34,17 @@ template <class Layout, class Format, int Rows, int RowStep>
 struct StagedTokens<PackedTokens<Layout>, Format, Rows, RowStep>
     : StagedOperand<PackedData<RowMajor, Rows>, BlockScales<Layout, Format::kBlock, Rows, RowStep>> {};
 
+// What the expansion of A depends on, be it here or in the prepass.
+template <class Config, int Rows>
+struct TokenTraits {
+  using Tokens = typename Config::Tokens;
+  using Format = typename Config::Format;
+  using Decoder = cutjit::Decoder<Format, typename Config::Element>;
+  using Stored = StagedTokens<Tokens, Format, Rows, Config::kGrouping == Grouping::kOffsets ? 1 : Rows>;
+  using Expanded = WideData<Rows>;
+  static constexpr int kRows = Rows;
+};
+
 template <class Config>
 struct Traits : Config {
   using Config::kGrouping, Config::kTileM, Config::kTileN, Config::kSplitK, Config::kStages,
@@ -40,14 +52,17 @@ struct Traits : Config {
   using typename Config::Element, typename Config::Format, typename Config::Tokens,
       typename Config::WeightLayout;
 
+  static constexpr bool kPrepared = std::is_same_v<WeightLayout, Prepared>;
+  static constexpr bool kHasExpander = !kPrepared && !Config::kHasPrepass;
+
   using Decoder = cutjit::Decoder<Format, Element>;
-  using A = StagedTokens<Tokens, Format, kTileM, kGrouping == Grouping::kOffsets ? 1 : kTileM>;
+  using Expansion = TokenTraits<Config, kTileM>;
+  using A =
+      std::conditional_t<kHasExpander, typename Expansion::Stored, StagedOperand<WideData<kTileM>, NoScales>>;
   using B = StagedOperand<PackedData<WeightLayout, kTileN>,
                           BlockScales<typename Config::WeightScaleLayout, Format::kBlock, kTileN, kTileN>>;
   using Expanded = WideData<kTileM>;
 
-  static constexpr bool kPrepared = std::is_same_v<WeightLayout, Prepared>;
-  static constexpr bool kHasExpander = !kPrepared;
   // What the accumulators must be multiplied by to undo the decoder's factors.
   static constexpr float kAccumulatorFactor =
       Decoder::kFactor * (std::is_same_v<Tokens, WideTokens> ? 1.0f : Decoder::kFactor);
@@ -62,26 +77,35 @@ struct Traits : Config {
   static constexpr int kChunks = kTileM / 8;
   static constexpr int kOwnedChunks = ceil_div(kChunks, kSplitK);
 
-  struct Params {
-    OperandMaps a_maps, b_maps;
-    GroupList<kGrouping> calls;
+  static __host__ __device__ int spare_rows(Problem const& problem) {
+    return problem.m > kTileM || kGrouping == Grouping::kOffsets ? kTileM : 0;
+  }
 
-    __device__ __forceinline__ bool all_by_tma() const {
-      return kGrouping != Grouping::kList && A::all_by_tma(a_maps) && B::all_by_tma(b_maps);
+  // After a prepass, the call's A is the expanded one. Its rows are whole K tiles, and it is followed by room
+  // for a ragged last tile to read, which is quicker than having TMA fill that with zeros.
+  struct Entry : Call {
+    OperandRoutes a_routes, b_routes;
+    OperandMaps a_maps, b_maps;
+
+    __host__ __device__ Source a(int batch, int first_row) const {
+      int const k = Config::kHasPrepass ? ceil_div<int>(problem.k, kTileK) * kTileK : problem.k;
+      int const m = problem.m + (Config::kHasPrepass ? spare_rows(problem) : 0);
+      return {arguments.a, problem.a, a_routes, m, k, batch, first_row};
     }
-    __host__ __device__ Source a(Call const& call, int batch, int first_row) const {
-      return {call.arguments.a,    call.problem.a, a_maps,   int(call.problem.m),
-              int(call.problem.k), batch,          first_row};
+    __host__ __device__ Source b(int batch, int first_row) const {
+      return {arguments.b, problem.b, b_routes, int(problem.n), int(problem.k), batch, first_row};
     }
-    __host__ __device__ Source b(Call const& call, int batch, int first_row) const {
-      return {call.arguments.b,    call.problem.b, b_maps,   int(call.problem.n),
-              int(call.problem.k), batch,          first_row};
-    }
+  };
+
+  struct Params {
+    bool all_by_tma;
+    GroupList<kGrouping, Entry> calls;
+
     __device__ __forceinline__ Source a(Tile const& tile) const {
-      return a(calls[tile.group], tile.batch, tile.row);
+      return calls[tile.group].a(tile.batch, tile.row);
     }
     __device__ __forceinline__ Source b(Tile const& tile) const {
-      return b(calls[tile.group], tile.batch, tile.column);
+      return calls[tile.group].b(tile.batch, tile.column);
     }
   };
 

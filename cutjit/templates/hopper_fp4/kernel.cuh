@@ -1,0 +1,89 @@
+// The kernel: its prologue, and the division of its warps into roles. traits.cuh describes the design.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <algorithm>
+
+#include "hopper_fp4/epilogue.cuh"
+#include "hopper_fp4/expander.cuh"
+#include "hopper_fp4/loader.cuh"
+#include "hopper_fp4/mainloop.cuh"
+#include "hopper_fp4/reduction.cuh"
+
+namespace cutjit::hopper {
+
+template <class Traits>
+__device__ __forceinline__ void run_consumer(typename Traits::Params const& params,
+                                             typename Traits::Shared& shared) {
+  Mainloop<Traits> mainloop;
+  Scheduler<Traits> scheduler(params.calls);
+  Tile tile;
+  for (bool has_tile = scheduler.first(tile); has_tile; has_tile = scheduler.next(tile)) {
+    TileWriter<Traits> const writer(params.calls[tile.group], tile);
+    typename Mainloop<Traits>::Accumulators sums;
+    mainloop.run(params, shared, tile, sums);
+    if constexpr (Traits::kSplitK == 1) {
+      writer.write(params.calls[tile.group], tile, sums);
+    } else {
+      typename TileWriter<Traits>::Sums owned;
+      Reduction<Traits>::run(shared, sums, owned);
+      writer.write(params.calls[tile.group], tile, owned);
+      return;
+    }
+  }
+}
+
+// Registers for each thread. All roles start equal, and then the others hand theirs to the consumers. A block
+// takes no more than it can use, which leaves the rest of the SM to the kernels before and after it.
+template <class Traits>
+struct Registers {
+  static constexpr int kWarpgroups = Traits::kThreads / kWarpgroupThreads, kConsumers = Traits::kConsumers;
+  static constexpr int kLoader = Traits::kHasExpander ? 40 : 56, kExpander = Traits::kHasExpander ? 56 : 0;
+  static constexpr int kWanted = Traits::kSlabs * Traits::kTileM / 2 + 80;
+  static constexpr int kWantedByAll = kConsumers * kWanted + kLoader + kExpander;
+  // ptxas checks the operands of one wgmma against the count at launch.
+  static constexpr int kLeast = std::max(Traits::kTileM / 2 + 32, ceil_div(kWantedByAll, kWarpgroups));
+  static constexpr int kAvailable = 65536 / (Traits::kThreads * Traits::kBlocksPerSm) / 8 * 8;
+  static constexpr int kAtLaunch = std::min(ceil_div(kLeast, 8) * 8, kAvailable);
+  static constexpr int kConsumer =
+      std::min((kAtLaunch * kWarpgroups - kLoader - kExpander) / kConsumers / 8 * 8, 240);
+};
+
+template <class Traits>
+__global__ void __maxnreg__(Registers<Traits>::kAtLaunch)
+    fp4_gemm(__grid_constant__ typename Traits::Params const params) {
+  using Registers = hopper::Registers<Traits>;
+  constexpr int kConsumerWarps = Traits::kConsumers * kWarpgroupWarps;
+  constexpr int kLoaderWarp = Traits::kThreads / kWarpThreads - kWarpgroupWarps;
+  extern __shared__ __align__(1024) uint8_t smem[];
+  auto& shared = *reinterpret_cast<typename Traits::Shared*>(smem);
+
+  // The shuffle tells the compiler that branches on `warp` do not diverge.
+  int const warp = __shfl_sync(~0u, threadIdx.x / kWarpThreads, 0), lane = threadIdx.x % kWarpThreads;
+  allow_next_grid();
+  if (warp == 0) {
+    shared.loaded.init(Loader<Traits>::arrivals(params),
+                       kConsumerWarps + Traits::kHasExpander * kWarpgroupWarps, lane);
+    if constexpr (Traits::kHasExpander) shared.expanded.init(kWarpgroupWarps, kConsumerWarps, lane);
+    if (Traits::kSplitK > 1 && lane == 0) shared.partials_arrived.init(1);
+    cutlass::arch::fence_barrier_init();
+  }
+  __syncthreads();
+
+  // Each role keeps to its branch until it exits, or ptxas would ignore setmaxnreg and serialise the wgmmas.
+  if (warp >= kLoaderWarp) {
+    cutlass::arch::warpgroup_reg_dealloc<Registers::kLoader>();
+    Loader<Traits>::run(params, shared, warp - kLoaderWarp);
+  } else if (warp >= kConsumerWarps) {
+    if constexpr (Traits::kHasExpander) {
+      cutlass::arch::warpgroup_reg_dealloc<Registers::kExpander>();
+      run_expander<Traits>(params, shared, warp - kConsumerWarps);
+    }
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<Registers::kConsumer>();
+    run_consumer<Traits>(params, shared);
+  }
+}
+
+}  // namespace cutjit::hopper

@@ -1,0 +1,130 @@
+// The kernel that expands A once, into the workspace, for all the blocks that multiply by it.
+//
+// It is meant to run beside the main kernels before and after it, in the registers and shared memory that
+// they leave, so that neither its launch nor the next prologue takes any time.
+#pragma once
+
+#include <algorithm>
+#include <climits>
+
+#include "hopper_fp4/expansion.cuh"
+
+namespace cutjit::hopper {
+
+template <class Config>
+struct Prepass {
+  static constexpr int kRows = 32, kRegisters = 48;
+  static constexpr Grouping kGrouping = Config::kGrouping;
+  using Expansion = TokenTraits<Config, kRows>;
+  using Stored = typename Expansion::Stored;
+  using Expanded = typename Expansion::Expanded;
+  static constexpr int kSmemBytes = Stored::kBytes + Expanded::kBytes;
+  static constexpr int kTileBytes = kTileK * sizeof(typename Config::Element);
+
+  struct Job : Call {
+    char* target;
+    int batches, row_tiles, k_tiles;
+  };
+  using Jobs = GroupList<kGrouping, Job>;
+
+  // An A that all batches or groups share is expanded once.
+  static int batches_of(Problem const& problem) {
+    OperandStrides const& a = problem.a;
+    bool const is_shared =
+        kGrouping == Grouping::kOffsets || (a.data.batch | a.scales.batch | a.global_scale.batch) == 0;
+    return is_shared ? std::min<int64_t>(problem.batch, 1) : problem.batch;
+  }
+
+  static Strides expanded_strides(Problem const& problem) {
+    int64_t const row_bytes = ceil_div<int64_t>(problem.k, kTileK) * kTileBytes;
+    return {row_bytes, batches_of(problem) > 1 ? problem.m * row_bytes : 0};
+  }
+
+  static size_t expanded_bytes(Problem const& problem) {
+    return batches_of(problem) * problem.m * expanded_strides(problem).row;
+  }
+
+  static __device__ __forceinline__ void run(Jobs const& jobs, uint8_t* smem) {
+    allow_next_grid();
+    if constexpr (kGrouping == Grouping::kList) wait_for_previous_grid();
+    Job const& job = jobs[blockIdx.y];
+    Problem const& problem = job.problem;
+    uint32_t const k_tile = blockIdx.x % max(job.k_tiles, 1), slab = blockIdx.x / max(job.k_tiles, 1);
+    int const batch = job.batches > 1 ? slab / max(job.row_tiles, 1) : 0;
+    int const first_row = (slab - batch * job.row_tiles) * kRows, m = problem.m;
+    if (kGrouping == Grouping::kList && (job.k_tiles == 0 || batch >= job.batches || first_row >= m)) return;
+
+    Source source{job.arguments.a, problem.a, {}, m, int(problem.k), batch, first_row};
+    ExpanderLane<kRows> const lane(threadIdx.x / kWarpThreads);
+    char* const target = job.target + ((int64_t(batch) * m + first_row) * job.k_tiles + k_tile) * kTileBytes;
+    if constexpr (kGrouping != Grouping::kList) wait_for_previous_grid();
+
+    Stored::copy_the_rest(smem, source, k_tile);
+    if constexpr (kGrouping == Grouping::kOffsets) {
+      if (problem.a.global_scale.batch) source.batch = group_of(job, first_row + lane.row);
+    }
+    TokenReader<Expansion> const reader(source, lane);
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncthreads();
+    uint8_t* const expanded = smem + Stored::kBytes;
+    expand(reader, lane, smem, k_tile, expanded);
+
+    // Each warp stores the rows that it expanded, 256 bytes of two at a time.
+    __syncwarp();
+    int const chunk = threadIdx.x % 16;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      int const row = lane.warp_row + 2 * i + threadIdx.x % kWarpThreads / 16;
+      uint4 const values = *reinterpret_cast<uint4 const*>(expanded + Expanded::chunk_offset(row, chunk));
+      if (first_row + row < m)
+        reinterpret_cast<uint4*>(target + int64_t(row) * job.k_tiles * kTileBytes)[chunk] = values;
+    }
+  }
+
+ private:
+  // The last group, for a row past all of them.
+  static __device__ __forceinline__ int group_of(Call const& call, int row) {
+    int low = 0, high = call.problem.batch - 1;
+    while (low < high) {
+      int const middle = (low + high) / 2;
+      row < call.arguments.offsets[middle] ? high = middle : low = middle + 1;
+    }
+    return low;
+  }
+};
+
+template <class Config>
+__global__ void __maxnreg__(Prepass<Config>::kRegisters)
+    expand_tokens(__grid_constant__ typename Prepass<Config>::Jobs const jobs) {
+  extern __shared__ __align__(1024) uint8_t smem[];
+  Prepass<Config>::run(jobs, smem);
+}
+
+// Expands the problems' A one after the other into `expanded`. `table` is for the list of jobs.
+template <class Config>
+Error launch_prepass(Problem const* problems, Arguments const* arguments, int count, void* table,
+                     char* expanded, void* stream) {
+  using Pass = Prepass<Config>;
+  constexpr int kMostGroups = 65535;
+  if (count > kMostGroups) return "a list may have at most 65535 groups";
+  int64_t blocks = 0;
+  typename Pass::Jobs jobs;
+  Error const error = jobs.fill(count, table, stream, [&](int i, typename Pass::Job& job) -> Error {
+    Problem const& problem = problems[i];
+    job = {{problem, arguments[i]},
+           expanded,
+           Pass::batches_of(problem),
+           ceil_div<int>(problem.m, Pass::kRows),
+           ceil_div<int>(problem.k, kTileK)};
+    expanded += Pass::expanded_bytes(problem);
+    blocks = std::max(blocks, int64_t(job.batches) * job.row_tiles * job.k_tiles);
+    return blocks > INT_MAX ? "A has more tiles than a grid has blocks" : nullptr;
+  });
+  if (error || blocks == 0) return error;
+  LaunchShape const shape{dim3(blocks, count),  kWarpgroupThreads,
+                          Pass::kSmemBytes,     1,
+                          /* overlap = */ true, /* most_smem_carveout = */ true};
+  return launch<expand_tokens<Config>>(shape, jobs, stream);
+}
+
+}  // namespace cutjit::hopper
