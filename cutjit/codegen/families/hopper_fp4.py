@@ -43,7 +43,7 @@ def _tile(config: KernelConfig) -> Legal:
     has_expander = config.schedule == "decode" and config.b_layout != "prepared"
     return Legal(
         [(m, n, k) for m, n, k in TILES if not (has_expander and m == 256 and n > 64)],
-        f"M is a width of wgmma, N is 64, 128 or 256, K is {TILE_K}, and the accumulators must fit in registers: "
+        f"M is a width of wgmma, N is 64, 128 or 256, K is {TILE_K}, and the sums must fit in registers: "
         "M x N is at most 32768, and 256x128 needs decode_prepass or prepared weights",
     )
 

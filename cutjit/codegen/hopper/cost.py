@@ -81,7 +81,7 @@ def _word_instructions(config: KernelConfig) -> tuple[int, int]:
 
 
 def _k_tile_cycles(config: KernelConfig, plan: Plan, width: float, blocks_on_sm: int, costs: Costs) -> float:
-    """The slowest of the tensor cores, the warp schedulers and a single warp, for one K tile of each block."""
+    """The slowest of the tensor cores, the warp schedulers and one warp, for a K tile of each block."""
     loop_instructions = 60
     weight_instructions, token_instructions = _word_instructions(config)
     consumers = plan.consumer_warpgroups

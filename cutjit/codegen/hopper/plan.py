@@ -26,7 +26,7 @@ _ATOMS = {"128x4": (128, 4), "aiter": (32, 8)}
 
 
 def mma_widths(config: KernelConfig) -> list[int]:
-    """The wgmma widths that a kernel chooses among. Below 64, decoding is all the cost, and none is gained."""
+    """The wgmma widths that a kernel chooses among. Below 64, decoding is nearly all the cost."""
     assert config.tile is not None
     tile_m = config.tile[0]
     narrower = [m for m in _TILE_MS if max(tile_m // 2, 64) <= m < tile_m] if config.grouping else []
