@@ -3,8 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,7 +15,7 @@ from cutjit.runtime.prewarm_report import summary_of
 
 _log = logging.getLogger("cutjit")
 
-_STOP_AGAIN_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
 class Builder(Protocol):
@@ -68,6 +68,14 @@ def _obtain(builder: Builder, kernel: Kernel) -> Outcome:
     return Outcome(entry, build_seconds=time.monotonic() - started)
 
 
+def _as_completed(futures: Iterable[Future[Outcome]]) -> Iterator[Future[Outcome]]:
+    """Waits in short spells: Python would sleep through an interrupt that arrives just as a wait begins."""
+    pending = set(futures)
+    while pending:
+        done, pending = wait(pending, _POLL_SECONDS, FIRST_COMPLETED)
+        yield from done
+
+
 def _abandon(pool: ThreadPoolExecutor, builder: Builder) -> None:
     """Stops again and again, because a build that has begun may not have started its compiler yet."""
     pool.shutdown(wait=False, cancel_futures=True)
@@ -75,7 +83,7 @@ def _abandon(pool: ThreadPoolExecutor, builder: Builder) -> None:
     draining.start()
     while draining.is_alive():
         builder.stop()
-        draining.join(_STOP_AGAIN_SECONDS)
+        draining.join(_POLL_SECONDS)
 
 
 def build_all(
@@ -92,7 +100,7 @@ def build_all(
         try:
             futures = {pool.submit(_obtain, builder, kernel): kernel for kernel in libraries}
             on_progress(0, len(futures))
-            for done, future in enumerate(as_completed(futures), start=1):
+            for done, future in enumerate(_as_completed(futures), start=1):
                 on_progress(done, len(futures))
                 if (seconds := future.result().build_seconds) is not None:
                     _log.info("cutjit: built %s in %.0f s", summary_of(futures[future].config), seconds)
