@@ -17,33 +17,40 @@ from cutjit.codegen.formats import FP4_FORMATS
 from cutjit.codegen.gpus import Gpu
 from cutjit.codegen.portable_plan import Plan
 
-_FIXED_US = 0.4
+_FIXED_US = 1.3
+# A warp reads only 64 bytes of a row at a time.
+_MEMORY_SLOWDOWN = 1.12
 
 # A scheduler's cycles for one warp: for each 8 weights of a thread, each mma, each 8 elements of A that a
-# thread stages, and each sum that it finishes.
-_WORD_CYCLES = {"nvfp4": 19.0, "mxfp4": 33.0}
-_MMA_CYCLES = 8.0
-_COPY_CYCLES = 15.0
-_DECODE_CYCLES = 20.0
-_QUANTIZE_CYCLES = {"nvfp4": 250.0, "mxfp4": 45.0}
-_SUM_CYCLES = 8.0
-_CLUSTER_CYCLES = 490.0
+# thread stages, each sum that it finishes, and the exchange of sums in a cluster.
+_WORD_CYCLES = {"nvfp4": 23.3, "mxfp4": 29.0}
+_MMA_CYCLES = 5.3
+_COPY_CYCLES = 32.0
+_DECODE_CYCLES = 49.0
+_QUANTIZE_CYCLES = {"nvfp4": 257.0, "mxfp4": 100.0}
+_SUM_CYCLES = 8.5
+_CLUSTER_CYCLES = 590.0
 
-# Waits, which other warps can hide: for each slice's loads, besides a share of the warp's own instructions.
-_SLICE_LATENCY_CYCLES = 1330.0
-_DEPENDENT_SHARE = 0.42
+# A slice takes a lone warp this latency, plus this share of its issue cycles. Other warps fill the gaps.
+_SLICE_LATENCY_CYCLES = 715.0
+_DEPENDENT_SHARE = 0.94
+# Ending one wave of blocks and starting the next.
 _WAVE_CYCLES = 1930.0
 
-# From the data sheets, with fp32 sums, for targets whose tensor cores are slower than the decoding.
-_TENSOR_CORE_CYCLES = {"sm_89": 16.0, "sm_120a": 16.0}
+# The least cycles between two mmas, by the data sheets' rates with fp32 sums, where that can be the limit.
+_TENSOR_CORE_CYCLES = {"sm_80": 8.0, "sm_89": 16.0, "sm_120a": 16.0}
 
 # A cluster stays within a group of about this many SMs.
 _GPC_SMS = 17
 
+# Each is a schedule, a tile and the ways to split its K.
 _CANDIDATES = (
     ("mma_16", (8, 32, 512), (1,)),
+    ("mma_16", (16, 32, 1024), (1,)),
     ("mma_32", (16, 64, 512), (1, 4)),
     ("mma_32", (16, 64, 1024), (1, 2)),
+    ("mma_32", (16, 128, 256), (1,)),
+    ("mma_32", (16, 128, 512), (5,)),
     ("mma_32", (32, 64, 512), (1, 2)),
     ("mma_32", (64, 128, 256), (1, 2)),
     ("mma_32", (64, 128, 128), (1,)),
@@ -72,12 +79,13 @@ def _slice_cycles(config: KernelConfig, plan: Plan) -> float:
 
 
 def _busiest_sm_blocks(blocks: int, plan: Plan, gpu: Gpu) -> int:
-    if plan.split_k <= 2:
-        return math.ceil(blocks / gpu.sm_count)
-    usable_sms = gpu.sm_count * (1 - _GPC_SMS % plan.split_k / _GPC_SMS) - plan.split_k
-    # Larger clusters double up on some SMs, where they can, well before every SM has a block.
-    doubles_up = plan.blocks_per_sm > 1 and 2 * blocks > gpu.sm_count
-    return max(math.ceil(blocks / max(usable_sms, 1)), 1 + doubles_up)
+    usable_sms: float = gpu.sm_count
+    if plan.split_k > 2:
+        usable_sms = max(usable_sms * (1 - _GPC_SMS % plan.split_k / _GPC_SMS) - plan.split_k, 1)
+    evenly = math.ceil(blocks / usable_sms)
+    # Blocks that start while the previous grid is draining go wherever there is room, as do large clusters.
+    is_crowded = evenly > 1 or (plan.split_k > 2 and 2 * blocks > gpu.sm_count)
+    return evenly + (is_crowded and evenly < plan.blocks_per_sm)
 
 
 def estimate_us(config: KernelConfig, shape: Shape, gpu: Gpu) -> float:
@@ -96,8 +104,8 @@ def estimate_us(config: KernelConfig, shape: Shape, gpu: Gpu) -> float:
     warp_cycles = (slices + math.ceil(slices)) / 2 * slice_cycles + finish_cycles
     issue_cycles = sm_blocks * plan.threads / warp.SCHEDULER_THREADS * warp_cycles
     waiting_cycles = waves * math.ceil(slices) * (_SLICE_LATENCY_CYCLES + _DEPENDENT_SHARE * slice_cycles)
-    sm_cycles = warp.overlapped(issue_cycles, waiting_cycles, sharpness=3) + waves * _WAVE_CYCLES
+    sm_cycles = warp.overlapped(issue_cycles, waiting_cycles, sharpness=3) + (waves - 1) * _WAVE_CYCLES
 
     weight_bytes = shape.batch * used_groups * shape.n * shape.k * warp.element_bytes(config.b)
-    memory_us = warp.memory_us(weight_bytes, gpu)
+    memory_us = _MEMORY_SLOWDOWN * warp.memory_us(weight_bytes, gpu)
     return _FIXED_US + warp.overlapped(sm_cycles / gpu.clock_ghz / 1e3, memory_us, sharpness=6)
