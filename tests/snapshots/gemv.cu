@@ -19,8 +19,8 @@ struct Config {
   using Output = __half;
   using Epilogue = ::Epilogue;
 
-  static constexpr int kTileM = 16, kTileK = 2048;
-  static constexpr int kTeamRows = 8;
+  static constexpr int kTileM = 8, kTileK = 2048;
+  static constexpr int kTeamRows = 4;
   static constexpr bool kOverlap = false;
 
   template <bool Aligned>

@@ -1,4 +1,6 @@
 // gemm: bfloat16 x bfloat16 -> bfloat16 on sm_90a, through CUTLASS's collective builders.
+#define CUTLASS_ENABLE_GDC_FOR_SM90
+#define CUTLASS_ENABLE_GDC_FOR_SM100
 #include "builder/prelude.cuh"
 #include <cutlass/gemm/collective/sm90_mma_tma_gmma_ss_warpspecialized.hpp>
 #include <cutlass/gemm/collective/builders/sm90_gmma_builder.inl>

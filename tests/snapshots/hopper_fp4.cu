@@ -24,13 +24,15 @@ struct Config {
 
   // The product is computed transposed: the tile's M is the instruction's N.
   using Element = __half;
-  using Mma = cute::SM90::GMMA::MMA_64x128x16_F32F16F16_RS<Major::K, Major::K>;
+  using Mmas = hopper::Instructions<
+      cute::SM90::GMMA::MMA_64x128x16_F32F16F16_RS<Major::K, Major::K>>;
   static constexpr int kTileM = 128, kTileN = 128;
   static constexpr int kSplitK = 1;
+  static constexpr bool kHasPrepass = false;
   static constexpr int kConsumerWarpgroups = 2;
 
   static constexpr int kStages = 8, kExpandedStages = 2;
-  static constexpr int kSmemBudgetBytes = 229632;
+  static constexpr int kSmemBudgetBytes = 229888;
   static constexpr int kBlocksPerSm = 1;
 };
 
@@ -40,7 +42,9 @@ using Gemm = hopper::Fp4Gemm<Config>;
 
 CUTJIT_EXPORT int const cutjit_dynamic_smem_bytes = Gemm::kSmemBytes;
 
-CUTJIT_EXPORT size_t cutjit_workspace_bytes(Problem const*, int count) { return Gemm::workspace_bytes(count); }
+CUTJIT_EXPORT size_t cutjit_workspace_bytes(Problem const* problems, int count) {
+  return Gemm::workspace_bytes(problems, count);
+}
 
 CUTJIT_EXPORT Error cutjit_launch(Problem const* problems, Arguments const* arguments, int count,
                                   void* workspace, void* stream) {

@@ -23,6 +23,7 @@ struct Config {
   // 1 x 4 warps: teams along K, and each team's warps along N.
   static constexpr int kTileM = 64, kTileN = 128, kTileK = 128;
   static constexpr int kWarpRows = 32;
+  static constexpr int kSplitK = 1;
 
   static constexpr int kSmemBytes = 38912;
   static constexpr int kBlocksPerSm = 2;
