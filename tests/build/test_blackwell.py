@@ -72,6 +72,13 @@ def test_the_machine_code_feeds_the_tensor_cores_by_tma(built):
 
 
 @each_kernel
+def test_a_kernel_that_starts_early_waits_for_its_predecessor(built):
+    config = built.kernel.config
+    starts_early = config.op == "gemm" and config.tile_scheduler == "persistent"
+    assert ("griddepcontrol.wait" in built.kernel.ptx) == starts_early
+
+
+@each_kernel
 def test_the_rules_reckon_shared_memory_closely(built):
     used_bytes = ctypes.c_int.in_dll(built.library, "cutjit_dynamic_smem_bytes").value
     config = built.kernel.config
