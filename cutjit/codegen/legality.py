@@ -26,6 +26,9 @@ _IMPLIED = {
     "out_layout": "row_major",
 }
 
+# Imported with this module, so that the first request does not pay for it.
+_FAMILIES = all_families()
+
 SWEPT_FIELDS = ("schedule", "tile", "cluster", "split_k", "tile_scheduler")
 """What `completions` varies unless told otherwise. The other fields multiply the list by hundreds."""
 
@@ -83,7 +86,11 @@ class _Walk:
             return
         if name == "epilogue" and given is not None:
             legal = Legal([given], legal.rule)
-        values = legal.values if given is None else [given] if given in legal.values else []
+        if name == "quantize_a" and given is None:
+            config, given = unchecked_replace(config, quantize_a=False), False
+        # Only how a kernel computes may give way to a later field, never what it computes.
+        choices = legal.values if name in HOW_FIELDS else legal.values[:1]
+        values = choices if given is None else [given] if given in legal.values else []
         if not values:
             self._note(depth, config, legal)
         for value in values:
@@ -126,7 +133,7 @@ def _refusal(dead_ends: Sequence[_DeadEnd]) -> ConfigError:
 
 
 def _families_serving(config: KernelConfig) -> list[Family]:
-    return [family for family in all_families() if config.arch in family.archs and family.serves(config)]
+    return [family for family in _FAMILIES if config.arch in family.archs and family.serves(config)]
 
 
 def _routes(config: KernelConfig, unnamed_views: bool) -> list[tuple[Family, Lowering]]:
