@@ -52,7 +52,8 @@ def check_remote() -> str:
 
         fsspec.get_filesystem_class(protocol)
     except ImportError as error:
-        remedy = f"Run `pip install 'cutjit[{_EXTRAS.get(protocol, 'remote')}]'`"
+        extra = _EXTRAS.get(protocol, "remote")
+        remedy = f'Run `pip install ".[{extra}]"` in a checkout of cutjit'
         raise ConfigError(f"CUTJIT_REMOTE={shown} lacks its driver ({error}). {remedy}.") from None
     except ValueError:
         raise ConfigError(

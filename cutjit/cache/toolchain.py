@@ -18,7 +18,7 @@ FIRST_NVCC = {"sm_100a": (12, 8), "sm_120a": (12, 8), "sm_103a": (12, 9)}
 _OLDEST_NVCC = (12, 0)
 
 _USUAL_HOME = Path("/usr/local/cuda")
-_GET_NVCC = "Run `pip install 'cutjit[cuda]'`, or set CUDA_HOME to a CUDA toolkit"
+GET_NVCC = 'Run `pip install ".[cuda]"` in a checkout of cutjit, or set CUDA_HOME to a CUDA toolkit'
 _QUERY_TIMEOUT_SECONDS = 60
 
 
@@ -78,7 +78,7 @@ def find_nvcc() -> Path:
     for candidate in (shutil.which("nvcc"), *(home / "bin/nvcc" for home in (*wheel_homes(), _USUAL_HOME))):
         if candidate and os.access(candidate, os.X_OK):
             return _followed(Path(candidate).absolute())
-    raise ToolchainError(f"nvcc is not on PATH, in NVIDIA's wheels or in {_USUAL_HOME}. {_GET_NVCC}.")
+    raise ToolchainError(f"nvcc is not on PATH, in NVIDIA's wheels or in {_USUAL_HOME}. {GET_NVCC}.")
 
 
 def _followed(nvcc: Path) -> Path:
@@ -112,7 +112,7 @@ def _nvcc_version(nvcc: Path, _changed_ns: int) -> str:
     answer = _ask(nvcc, "--version")
     match = re.search(r"\bV(\d+\.\d+\.\d+)", answer) or re.search(r"release (\d+\.\d+)", answer)
     if match is None:
-        raise ToolchainError(f"`{nvcc} --version` gave {answer.strip()[:200]!r}, not a version. {_GET_NVCC}.")
+        raise ToolchainError(f"`{nvcc} --version` gave {answer.strip()[:200]!r}, not a version. {GET_NVCC}.")
     return match[1]
 
 
@@ -126,7 +126,7 @@ def _toolkit(nvcc: Path, version: str) -> Toolkit:
 
     include = next((h / "include" for h in homes if (h / "include/cuda_runtime_api.h").is_file()), None)
     if include is None:
-        raise ToolchainError(f"{nvcc} has no cuda_runtime_api.h among its headers. {_GET_NVCC}.")
+        raise ToolchainError(f"{nvcc} has no cuda_runtime_api.h among its headers. {GET_NVCC}.")
     major, minor = _release(version)
     header = (include / "cuda_runtime_api.h").read_text(errors="replace")
     stamp = re.search(r"#define\s+CUDART_VERSION\s+(\d+)", header)
@@ -143,7 +143,7 @@ def _toolkit(nvcc: Path, version: str) -> Toolkit:
     candidates = (folder / name for home in (*homes, *wheel_homes()) for folder in library_dirs(home))
     cudart = next((path for path in candidates if path.is_file()), None)
     if cudart is None:
-        raise ToolchainError(f"{nvcc} has no {name} to link with. {_GET_NVCC}.")
+        raise ToolchainError(f"{nvcc} has no {name} to link with. {GET_NVCC}.")
     return Toolkit(nvcc, version, include, cudart)
 
 
@@ -153,7 +153,7 @@ def find_toolkit(arch: str | None = None) -> Toolkit:
     if _release(version) < needed:
         raise ToolchainError(
             f"{nvcc} is release {version}, too old for {arch or 'cutjit'}, "
-            f"which needs {needed[0]}.{needed[1]} or later. {_GET_NVCC} that is new enough."
+            f"which needs {needed[0]}.{needed[1]} or later. {GET_NVCC} that is new enough."
         )
     return _toolkit(nvcc, version)
 

@@ -33,7 +33,7 @@ def _nvcc() -> Finding:
     found = f"{toolkit.version}, {toolkit.nvcc}, with headers in {toolkit.include}"
     too_new = [arch for arch in ARCHS if toolkit.release < toolchain.FIRST_NVCC.get(arch, ())]
     if too_new:
-        return "note", f"{found}. It is too old for {', '.join(too_new)}: run `pip install 'cutjit[cuda]'`."
+        return "note", f"{found}. It is too old for {', '.join(too_new)}. {toolchain.GET_NVCC}."
     return "ok", found
 
 

@@ -137,7 +137,7 @@ def test_a_remote_that_is_not_set_up_says_what_to_do(monkeypatch):
     with pytest.raises(ConfigError, match="CUTJIT_REMOTE=no-such-protocol://place/x has a protocol"):
         cache.lookup(tiny())
     monkeypatch.setitem(sys.modules, "fsspec", None)
-    with pytest.raises(ConfigError, match=r"cutjit\[remote\]"):
+    with pytest.raises(ConfigError, match=r'"\.\[remote\]"` in a checkout'):
         cache.lookup(tiny())
     put(stand_in(tiny()))
     assert cache.obtain(tiny())

@@ -63,7 +63,7 @@ def test_a_link_to_nvcc_is_followed(bare):
 
 
 FAULTS = {
-    r"nvcc is not on PATH.*cutjit\[cuda\]": lambda top: (top / "usual/bin/nvcc").unlink(),
+    r"nvcc is not on PATH.*\[cuda\].* in a checkout": lambda top: (top / "usual/bin/nvcc").unlink(),
     r"12\.8\.93, too old for sm_103a, which needs 12\.9": lambda top: toolkit(
         top / "usual", "12.8.93", 12080
     ),
@@ -112,7 +112,7 @@ def test_doctor_reports_every_fault_with_its_remedy(bare, monkeypatch, capsys):
     monkeypatch.setenv("CUTJIT_CACHE_LIMIT", "lots")
     status, faults = report()
     assert (status, set(faults)) == (1, {"nvcc", "cache", "bundle"})
-    assert "pip install 'cutjit[cuda]'" in faults["nvcc"]
+    assert '`pip install ".[cuda]"` in a checkout' in faults["nvcc"]
     monkeypatch.setenv("CUTJIT_NO_COMPILE", "1")
     assert set(report()[1]) == {"cache", "bundle"}
 
