@@ -147,7 +147,7 @@ def entries() -> list[Entry]:
 
 
 def find(key_prefix: str) -> Entry:
-    """The verified entry, in the bundles or the cache, whose key starts so. It is for inspection only."""
+    """The verified entry, in the bundles or the cache, whose key starts so. Inspection may load it."""
     shelves, prefix = _shelves(), key_prefix.strip().lower()
     keys = sorted({key for shelf in shelves for key in shelf if key.startswith(prefix)})
     if len(keys) > 1:
@@ -158,6 +158,7 @@ def find(key_prefix: str) -> Entry:
     for shelf in shelves if keys else ():
         try:
             if found := shelf.read(keys[0]):
+                shelf.check_trust(found)
                 return found
         except sealed.DamagedError as error:
             fault = f"The entry {shelf.entries_dir / keys[0]} is damaged: {error}"

@@ -68,12 +68,17 @@ def plan(
 
 
 def check(needs: Plan, bundle: cache.Bundle | None = None) -> PrewarmReport:
-    """Reports what a bundle lacks or, without one, what a look-up would not find. Builds nothing."""
+    """Reports what a bundle lacks or, without one, what a look-up would not find. Builds nothing.
+
+    Raises `ToolchainError`, as serving would, for a place that is not trusted.
+    """
     held = [entry for each in ([bundle] if bundle else cache.bundles()) for entry in each.entries()]
 
     def status(kernel: Kernel) -> Status:
         try:
-            if bundle.read(kernel.key) if bundle else cache.lookup(kernel.recipe):
+            if found := bundle.read(kernel.key) if bundle else cache.lookup(kernel.recipe):
+                if bundle:
+                    bundle.check_trust(found)
                 return "present"
         except DamagedError:
             return "damaged"

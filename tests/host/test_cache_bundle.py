@@ -162,3 +162,17 @@ def test_version_1_bundles_entries_and_archives_still_open():
     assert (bundle.faults(), bundle.attachments()) == ([], ATTACHMENTS)
     assert (entry.recipe, entry.built.nvcc) == (tiny(), "13.0.88")
     assert archive.unpack(entry.key, (VERSION_1 / "entry.zip").read_bytes()).read() == entry.read()
+
+
+QUANTIZE = {"op": "quantize", "a": "bfloat16", "out_dtype": "nvfp4", "arch": "sm_90a"}
+
+
+def test_neither_the_gate_nor_inspection_accepts_a_world_writable_bundle(tmp_path, monkeypatch, capsys):
+    entry = stand_in(cutjit.get_kernel(QUANTIZE).recipe)
+    root = cache.write_bundle(tmp_path / "bundle", [entry], {}).root
+    assert command(capsys, "prewarm", root, "--check")[0] == 0
+    (root / "entries" / entry.key / "kernel.so").chmod(0o666)
+    monkeypatch.setenv("CUTJIT_BUNDLES", str(root))
+    for arguments in (("prewarm", root, "--check"), ("inspect", entry.key, "--emit", "resources")):
+        status, _, err = command(capsys, *arguments)
+        assert (status, "kernel.so is world-writable" in err) == (1, True)
