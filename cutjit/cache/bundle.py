@@ -71,6 +71,14 @@ class Bundle(store.Shelf):
                 f"The bundle {self.root} is damaged: {error}. Copy or prewarm it again."
             ) from None
 
+    def sound_attachments(self) -> dict[str, bytes]:
+        """Those of the files beside the entries that are not damaged."""
+        sound = {}
+        for name in self.attachment_checksums:
+            with contextlib.suppress(sealed.DamagedError):
+                sound[name] = self._attachment(name)
+        return sound
+
     def faults(self) -> list[str]:
         """Reads every file, and says what is damaged, missing or not the bundle's own."""
         damage = self.damage()

@@ -72,7 +72,7 @@ def prewarm(
         bundle = cache.Bundle.open(output) if output else prewarming.bundle_at(file)
         report = prewarming.check(prewarming.plan(file, gpu or (), allow_nvcc_flags, bundle), bundle)
     else:
-        needs = prewarming.plan(file, gpu or (), allow_nvcc_flags)
+        needs = prewarming.plan(file, gpu or (), allow_nvcc_flags, output=output)
         try:
             # Ray prints its news of lost nodes to stdout, which is the report's.
             with contextlib.redirect_stdout(sys.stderr):

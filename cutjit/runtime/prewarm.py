@@ -9,7 +9,7 @@ from pathlib import Path
 from cutjit import cache
 from cutjit.cache.sealed import DamagedError
 from cutjit.codegen import spelling
-from cutjit.errors import CutjitError
+from cutjit.errors import ConfigError, CutjitError
 from cutjit.runtime import prewarm_plan, tuning_results
 from cutjit.runtime.kernel import Kernel
 from cutjit.runtime.manifest import Manifest, ManifestSource, read_document, read_manifest
@@ -47,13 +47,26 @@ def _bundled_manifest(bundle: cache.Bundle, gpus: Sequence[str], allow_nvcc_flag
     return read_document(document, str(path), gpus=gpus, allow_nvcc_flags=allow_nvcc_flags)
 
 
+def _attachments_at(output: Path | None) -> dict[str, bytes]:
+    """What can be saved from a bundle that is about to be replaced."""
+    try:
+        return cache.Bundle.open(output).sound_attachments() if output else {}
+    except ConfigError:
+        return {}
+
+
 def plan(
     source: ManifestSource,
     gpus: Sequence[str] = (),
     allow_nvcc_flags: bool = False,
     tuned_as: cache.Bundle | None = None,
+    output: Path | None = None,
 ) -> Plan:
-    """Reads and expands a manifest, or a bundle's. Selection also sees the tuning results of `tuned_as`."""
+    """Reads and expands a manifest, or a bundle's.
+
+    Selection also sees the tuning results of `tuned_as`, or else of that bundle, and those of a bundle at
+    `output`, which took a GPU to measure and may be nowhere else.
+    """
     bundle = bundle_at(source)
     if bundle:
         manifest = _bundled_manifest(bundle, gpus, allow_nvcc_flags)
@@ -61,7 +74,7 @@ def plan(
         manifest = read_manifest(source, gpus=gpus, allow_nvcc_flags=allow_nvcc_flags)
     manifest = prewarm_plan.with_targets(manifest)
     tuned_as = tuned_as or bundle
-    with tuning_results.winners_from(tuned_as.attachments() if tuned_as else {}):
+    with tuning_results.winners_from(_attachments_at(output) | (tuned_as.attachments() if tuned_as else {})):
         tuning = tuning_results.attachments({gpu for workload in manifest.workloads for gpu in workload.gpus})
         attachments = {_BUNDLED_MANIFEST: toml_text(manifest.to_dict()).encode(), **tuning}
         return Plan(prewarm_plan.expand(manifest), attachments)
@@ -146,18 +159,17 @@ def prewarm(
 ) -> PrewarmReport:
     """Builds every kernel that a manifest, a bundle's manifest or some configs need. Needs no GPU.
 
-    `output` is a folder to write a bundle to. `jobs` bounds the builds at once, in place of
-    cores and memory. `load` also loads the kernels into this process. `gpu` names the models to build for,
+    `output` is a folder to write a bundle to. `jobs` bounds the builds at once in place of the cores; memory
+    bounds them too. `load` also loads the kernels into this process. `gpu` names the models to build for,
     `upload` copies the kernels to `CUTJIT_REMOTE`, and `ray` is the address of a cluster to build on.
 
     Raises `ConfigError` for a faulty entry before anything is built. A failed build stops no other; when all
     have ended, an error of the first failure's class names every failure, and no bundle is written.
     """
     jobs = None if jobs is None else spelling.count("jobs", jobs)
-    needs = plan(manifest_or_configs, [gpu] if isinstance(gpu, str) else gpu, allow_nvcc_flags)
-    report = carry_out(
-        needs, None if output is None else Path(output), jobs, load=load, upload=upload, ray=ray
-    )
+    folder = None if output is None else Path(output)
+    needs = plan(manifest_or_configs, [gpu] if isinstance(gpu, str) else gpu, allow_nvcc_flags, output=folder)
+    report = carry_out(needs, folder, jobs, load=load, upload=upload, ray=ray)
     if errors := [kernel.error for kernel in report.failures]:
         raise (type(errors[0]) if isinstance(errors[0], CutjitError) else CutjitError)(str(report))
     return report

@@ -3,8 +3,10 @@ import random
 import threading
 
 import pytest
+from cache_kit import command, put, stand_in
 
 import cutjit
+from cutjit import cache
 from cutjit.codegen.family import Shape
 from cutjit.codegen.gpus import GPUS
 from cutjit.runtime import prewarm, prewarm_builds, prewarm_plan, selection, tuning_results
@@ -67,6 +69,35 @@ def test_a_winner_for_part_of_the_range_is_built_and_bundled(tmp_path, monkeypat
     tuning_results.keep(gpu, tuning_results.Winner(request, shape.m, shape, settings, time_us=1.0))
     assert needed(workload) == untuned | {dark_horse}
     assert "tuning/H200.json" in prewarm.plan(workload).attachments
+
+
+@pytest.mark.parametrize("way", ["python", "command"])
+def test_a_bundle_that_is_written_over_keeps_its_tuning_results(tmp_path, monkeypatch, capsys, way):
+    monkeypatch.setenv("CUTJIT_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("CUTJIT_NO_COMPILE", "1")
+    fields = LINEAR | {"b_scale_layout": "128x4"}
+    request = selection.described(cutjit.KernelConfig(**fields, arch="sm_90a"))
+    shape, gpu, bundle = Shape(64, **EXTENTS), GPUS["H200"], tmp_path / "bundle"
+    dark_horse = selection.rank(request, shape, gpu)[1].kernel
+    settings = tuning_results.settings_of(dark_horse.config, request)
+    tuning_results.keep(gpu, tuning_results.Winner(request, shape.m, shape, settings, time_us=1.0))
+    workload = fields | EXTENTS | {"m": shape.m, "gpu": gpu.name}
+    for kernel in needed(workload):
+        put(stand_in(kernel.recipe))
+    cutjit.prewarm(workload, output=bundle)
+    tuned = cache.Bundle.open(bundle).attachments()
+    assert "tuning/H200.json" in tuned
+
+    tuning_results.path_of(gpu).unlink()
+    tuning_results.forget()
+    with (bundle / "manifest.toml").open("a") as manifest:
+        manifest.write("# Edited in place.\n")
+    if way == "python":
+        cutjit.prewarm(bundle / "manifest.toml", output=bundle)
+    else:
+        assert command(capsys, "prewarm", bundle / "manifest.toml", "--output", bundle)[0] == 0
+    assert cache.Bundle.open(bundle).attachments() == tuned
+    assert dark_horse.key in cache.Bundle.open(bundle)
 
 
 def test_an_illegal_entry_is_named_before_anything_is_built(tmp_path, monkeypatch):
