@@ -41,7 +41,8 @@ def _switch(name: str) -> bool:
 def read_size_bytes(name: str, text: str) -> int:
     """A size such as `500MB` (powers of 1000), or `2GiB` and `2G` (powers of 1024)."""
     match = _SIZE.fullmatch(text.strip().lower())
-    if match is None:
+    # A fraction of a byte is a forgotten unit, and as a limit it would empty the cache.
+    if match is None or ("." in match[1] and not match[2]):
         raise ConfigError(f"{name}={text[:40]!r} is not a size. Give bytes, or a size like 500MB or 10GiB.")
     number, prefix, binary, byte = match.groups()
     base = 1000 if byte and not binary else 1024
@@ -75,6 +76,13 @@ def record_file() -> Path | None:
 
 def trust_shared() -> bool:
     return _switch("CUTJIT_TRUST_SHARED")
+
+
+def check() -> None:
+    """Raises `ConfigError` for a malformed setting, which otherwise shows only once it is needed."""
+    cache_limit_bytes()
+    no_compile()
+    trust_shared()
 
 
 def cuda_home() -> Path | None:

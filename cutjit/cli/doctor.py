@@ -65,6 +65,7 @@ def _gpu() -> Finding:
 
 
 def _cache() -> Finding:
+    settings.check()
     local = store.local()
     local.check_trust()
     entries = local.entries()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cutjit import cache
+from cutjit import cache, settings
 from cutjit.cache.sealed import DamagedError
 from cutjit.codegen import spelling
 from cutjit.errors import ConfigError, CutjitError
@@ -134,6 +134,7 @@ def carry_out(
     needs: Plan, output: Path | None, jobs: int | None, *, load: bool, upload: bool, ray: str | None
 ) -> PrewarmReport:
     """Builds a plan, and reports failures without raising. A bundle is written whole or not at all."""
+    settings.check()
     if output:
         cache.check_bundle_target(output)
     if upload:

@@ -125,3 +125,13 @@ def test_check_reports_a_missing_kernel_and_builds_nothing(run, tmp_path):
     (kernel,) = json.loads(out)["kernels"]
     assert (status, kernel["status"], kernel["key"]) == (1, "missing", cutjit.get_kernel(FIELDS).key)
     assert kernel["needed_by"] == "kernels.json, kernel 1"
+
+
+@pytest.mark.parametrize("name", ["CUTJIT_CACHE_LIMIT", "CUTJIT_NO_COMPILE", "CUTJIT_TRUST_SHARED"])
+def test_a_malformed_setting_is_bad_input_and_a_fault_for_doctor(run, tmp_path, monkeypatch, name):
+    (tmp_path / "kernels.json").write_text(json.dumps([FIELDS]))
+    monkeypatch.setenv(name, "ture")
+    status, out, err = run("prewarm", "kernels.json")
+    assert (status, out, f"{name}='ture'" in err) == (2, "", True)
+    status, out, _ = run("doctor")
+    assert (status, f"{name}='ture'" in out) == (1, True)

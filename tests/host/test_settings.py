@@ -15,7 +15,7 @@ def test_sizes_are_read_as_people_write_them(monkeypatch, text, size_bytes):
     assert settings.cache_limit_bytes() == size_bytes
 
 
-@pytest.mark.parametrize("text", ["lots", "-1", "1e9", "5XB", "nan", "9" * 400])
+@pytest.mark.parametrize("text", ["lots", "-1", "1e9", "5XB", "nan", "1.5", "9" * 400])
 def test_a_bad_size_names_the_variable(monkeypatch, text):
     monkeypatch.setenv("CUTJIT_CACHE_LIMIT", text)
     with pytest.raises(ConfigError, match=r"CUTJIT_CACHE_LIMIT=.* like 500MB"):
