@@ -1,5 +1,6 @@
 """The `cutjit` command. Exit status: 0 done, 1 failed or missing, 2 bad input."""
 
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -50,6 +51,9 @@ def _application() -> typer.Typer:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command and exits with its status. Only a fault of cutjit's own gives a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Reports name files, and a name need not be text in the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _application()(args=arguments, prog_name="cutjit")
     except (CutjitError, OSError) as error:

@@ -11,7 +11,7 @@ import typer
 from cutjit import cache, settings
 from cutjit.cache import miss, store, upkeep
 from cutjit.cache.sealed import DamagedError
-from cutjit.cli.output import JsonOption, print_json, print_table, say
+from cutjit.cli.output import JsonOption, counted, print_json, print_table, say
 from cutjit.errors import ConfigError, CutjitError
 
 _BundleOption = Annotated[
@@ -69,12 +69,12 @@ def list_entries(bundle: _BundleOption = None, as_json: JsonOption = False) -> N
     rows = sorted(map(_row, shelf.entries()), key=lambda row: row["last_used"], reverse=True)
     size_bytes = sum(row["size_bytes"] for row in rows)
     report = {"directory": str(shelf.root), "size_bytes": size_bytes, "entries": rows}
-    summary = f"{len(rows)} kernels, {mebibytes(size_bytes)}, in {shelf.root}"
+    summary = f"{counted(len(rows), 'kernel')}, {mebibytes(size_bytes)}, in {shelf.root}"
     if isinstance(shelf, store.Store):
         totals, limit_bytes = upkeep.totals(shelf), settings.cache_limit_bytes()
         report |= {"limit_bytes": limit_bytes, **totals}
-        summary += f" (limit {mebibytes(limit_bytes)})\n{totals['hits']} hits, {totals['misses']} misses, "
-        summary += f"{totals['compiles']} builds in {totals['compile_seconds']:.0f} s"
+        summary += f" (limit {mebibytes(limit_bytes)})\nHits: {totals['hits']}, misses: {totals['misses']}, "
+        summary += f"builds: {totals['compiles']}, in {totals['compile_seconds']:.0f} s"
     if as_json:
         print_json(report)
         return
@@ -123,7 +123,8 @@ def verify(
         print_json({"directory": str(shelf.root), "ok": is_sound, "checked": checked, "faults": faults})
     else:
         remedy = "" if is_sound else " Prewarm it again." if bundle else " Run this again with --repair."
-        say("\n".join((*faults, f"Checked {checked} kernels in {shelf.root}: {len(faults)} faults.{remedy}")))
+        verdict = f"Checked {counted(checked, 'kernel')} in {shelf.root}: {counted(len(faults), 'fault')}."
+        say("\n".join((*faults, verdict + remedy)))
     if not is_sound:
         raise typer.Exit(1)
 
@@ -139,9 +140,8 @@ def _report_removal(removed: upkeep.Removed, as_json: bool) -> None:
     if as_json:
         print_json({"removed": removed.entries, "freed_bytes": removed.size_bytes})
     else:
-        say(
-            f"Removed {removed.entries} kernels, {mebibytes(removed.size_bytes)}, from {settings.cache_dir()}"
-        )
+        kernels = counted(removed.entries, "kernel")
+        say(f"Removed {kernels}, {mebibytes(removed.size_bytes)}, from {settings.cache_dir()}")
 
 
 def prune(

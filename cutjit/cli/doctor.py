@@ -13,7 +13,7 @@ import typer
 from cutjit import cache, settings
 from cutjit.cache import cutlass, miss, remote, store, toolchain
 from cutjit.cli.cache import mebibytes
-from cutjit.cli.output import JsonOption, print_json, print_table
+from cutjit.cli.output import JsonOption, counted, print_json, print_table
 from cutjit.codegen.gpus import ARCHS
 from cutjit.errors import ConfigError, CutjitError, ToolchainError
 
@@ -70,7 +70,7 @@ def _cache() -> Finding:
     local.check_trust()
     entries = local.entries()
     size, limit = sum(entry.size_bytes for entry in entries), settings.cache_limit_bytes()
-    found = f"{local.root}, {len(entries)} kernels, {mebibytes(size)} of {mebibytes(limit)}"
+    found = f"{local.root}, {counted(len(entries), 'kernel')}, {mebibytes(size)} of {mebibytes(limit)}"
     nearest = next(path for path in (local.entries_dir, *local.entries_dir.parents) if os.path.lexists(path))
     if nearest.is_dir() and os.access(nearest, os.W_OK):
         return "ok", found
@@ -80,7 +80,10 @@ def _cache() -> Finding:
 def _bundle(path: Path) -> Finding:
     bundle = cache.Bundle.open(path)
     if faults := bundle.faults():
-        return "fault", f"{path}: {faults[0]} ({len(faults)} faults in all). Copy or prewarm it again."
+        return (
+            "fault",
+            f"{path}: {faults[0]} ({counted(len(faults), 'fault')} in all). Copy or prewarm it again.",
+        )
     entries = bundle.entries()
     # Whether a library loads depends on what built it, so one of each kind tells for all.
     kinds = {dataclasses.replace(entry.built, compile_seconds=0): entry for entry in entries}
@@ -88,7 +91,7 @@ def _bundle(path: Path) -> Finding:
         bundle.check_trust(entry)
         cache.load(entry)
     archs = ", ".join(sorted({entry.arch for entry in entries}))
-    return "ok", f"{path}, {len(entries)} kernels for {archs or 'no target'}"
+    return "ok", f"{path}, {counted(len(entries), 'kernel')} for {archs or 'no target'}"
 
 
 def _remote() -> Finding:

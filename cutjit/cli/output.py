@@ -10,6 +10,10 @@ import typer
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def say(text: str) -> None:
     print(text)
 

@@ -329,7 +329,7 @@ def test_doctor_tries_loading_a_bundle(built, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("CUTJIT_BUNDLES", str(tmp_path / "bundle"))
     cache.write_bundle(tmp_path / "bundle", [built], {})
     status, out, _ = command(capsys, "doctor")
-    assert (status, "1 kernels for sm_90a" in out) == (0, True)
+    assert (status, "1 kernel for sm_90a" in out) == (0, True)
     cache.write_bundle(tmp_path / "bundle", [built, stand_in(tiny(1), nvcc="99.0.0")], {})
     status, out, _ = command(capsys, "doctor")
     assert (status, "built for CUDA 99" in out) == (1, True)

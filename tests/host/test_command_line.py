@@ -135,3 +135,16 @@ def test_a_malformed_setting_is_bad_input_and_a_fault_for_doctor(run, tmp_path, 
     assert (status, out, f"{name}='ture'" in err) == (2, "", True)
     status, out, _ = run("doctor")
     assert (status, f"{name}='ture'" in out) == (1, True)
+
+
+def test_a_report_names_a_file_whose_name_is_not_utf8(tmp_path):
+    name = os.fsdecode(b"caf\xe9.json")
+    (tmp_path / name).write_text(json.dumps([FIELDS]))
+    done = subprocess.run(
+        [sys.executable, "-m", "cutjit", "prewarm", tmp_path / name, "--check"],
+        env=os.environ | {"PYTHONIOENCODING": "utf-8", "CUTJIT_CACHE_DIR": str(tmp_path / "cache")},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stderr) == (1, "")
+    assert "1 kernel: 1 missing." in done.stdout
