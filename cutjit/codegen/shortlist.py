@@ -24,6 +24,9 @@ def _with_layouts_opened(config: KernelConfig) -> Iterator[KernelConfig]:
 
 
 def _shortlist_of(family: Family, way: Lowering) -> list[Resolved]:
+    if way.quantizer:
+        # A quantiser reads only rows, so any other A is copied first.
+        way = dataclasses.replace(way, quantizer=unchecked_replace(way.quantizer, a_layout=None))
     for config in _with_layouts_opened(way.config):
         if default := resolve_in(family, way, config):
             given = config.to_dict()

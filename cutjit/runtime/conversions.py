@@ -126,7 +126,7 @@ class Conversion:
         return factor
 
     def _block_scaled(self, name: str, matrix: BlockScaled, alignment_bytes: int) -> BlockScaled:
-        if self._config.op == "gemv" and name == "b" and matrix.ndim == 2:
+        if self._config.op == "gemv" and name == "b" and matrix.ndim == 2 and len(matrix) != 1:
             matrix = _as_one_row_matrices(matrix)
         data_layout, scale_layout = layouts_of(self._config, name)
         matrix = matrix.with_layout(scale_layout, data_layout)

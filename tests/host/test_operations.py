@@ -346,3 +346,22 @@ def test_a_forward_pass_works_and_a_backward_pass_is_refused():
         cutjit.gemm(x, w, out=torch.empty(4, 8, dtype=torch.bfloat16))
     with torch.no_grad():
         assert not cutjit.gemm(x, w).requires_grad
+
+
+@pytest.mark.parametrize("way", [True, "fused", "separate"])
+def test_a_transposed_a_is_copied_before_it_is_quantised(any_gpu, way):
+    x, w = random_tensor("bfloat16", 64, 40).T, random_operand("mxfp4", 16, 64)
+    assert torch.equal(cutjit.gemm(x, w, quantize_a=way), cutjit.gemm(x.contiguous(), w, quantize_a=way))
+
+
+def test_a_config_cannot_fix_a_layout_that_the_quantiser_does_not_read():
+    x, w = random_tensor("bfloat16", 64, 40).T, random_operand("mxfp4", 16, 64)
+    with pytest.raises(cutjit.ConfigError, match="a_layout=column_major"):
+        cutjit.gemm(x, w, quantize_a="separate", config={"a_layout": "column_major"})
+
+
+def test_a_vector_of_one_row_gains_no_batch_by_being_converted():
+    a, b = random_operand("nvfp4", 5, 64), random_operand("nvfp4", 1, 64)
+    out = cutjit.gemv(a, b, config={"b_scale_layout": "128x4"})
+    assert out.shape == (5,)
+    assert_matches(out, reference.gemv(a, b))
