@@ -4,18 +4,19 @@ import logging
 from collections.abc import Iterator
 
 from cutjit import cache
-from cutjit.codegen.config import KernelConfig, as_config
+from cutjit.codegen.config import FIELDS, HOW_FIELDS, KernelConfig, as_config
 from cutjit.codegen.family import Shape
 from cutjit.codegen.gpus import Gpu
 from cutjit.codegen.legality import Resolved, resolve_in, routes
-from cutjit.codegen.shortlist import shortlist
+from cutjit.codegen.shortlist import LAYOUT_FIELDS, shortlist
 from cutjit.errors import ConfigError
 from cutjit.runtime.fit import Placement
 from cutjit.runtime.selection import Candidate, weigh
 
 _log = logging.getLogger("cutjit")
 
-_MEANING = ("op", "a", "b", "out_dtype", "epilogue", "quantize_a", "scale_rounding", "grouping", "arch")
+# Extra flags count, since some of them change the arithmetic.
+_MEANING = tuple(name for name in FIELDS if name not in (*HOW_FIELDS, *LAYOUT_FIELDS))
 
 
 def _stored_kernels(request: KernelConfig) -> Iterator[Resolved]:

@@ -59,3 +59,9 @@ def test_a_config_that_names_a_kernel_gets_no_other(gpu, present):
     with pytest.raises(cutjit.CacheMissError):
         cutjit.get_kernel(REQUEST)(x, w)
     assert not gpu.launches
+
+
+def test_a_kernel_built_with_extra_flags_does_not_stand_in(gpu, present):
+    present.append(unlisted(nvcc_flags="--use_fast_math").to_dict())
+    with pytest.raises(cutjit.CacheMissError):
+        cutjit.gemm(random_tensor("bfloat16", 8, 64), random_operand("nvfp4", 32, 64))
