@@ -59,13 +59,15 @@ class Tuning:
 
 
 def _checked_graph(
-    probe: Probe, candidate: selection.Candidate, built: Mapping[Kernel, Outcome]
+    probe: Probe, contest: Contest, candidate: selection.Candidate, built: Mapping[Kernel, Outcome]
 ) -> timing.Captured:
     """Captures the public operation, so that the time holds all that a tuned call will launch."""
     for kernel in candidate.builds:
         if error := built[kernel].error:
             raise error
-    operation = functools.partial(getattr(operations, str(candidate.stored.op)), config=candidate.stored)
+    operation = functools.partial(
+        getattr(operations, str(contest.request.op)), config=contest.config_of(candidate)
+    )
     if fault := probe.fault_of(operation):
         raise LaunchError(f"Its result is wrong: {fault}.")
     return timing.capture(probe.cold_calls(operation))
@@ -77,7 +79,7 @@ def _hold(contest: Contest, built: Mapping[Kernel, Outcome]) -> Tuning:
     graphs = {}
     for number, candidate in enumerate(contest.candidates):
         try:
-            graphs[number] = _checked_graph(probe, candidate, built)
+            graphs[number] = _checked_graph(probe, contest, candidate, built)
         except (CutjitError, OSError) as error:
             trials[number] = dataclasses.replace(trials[number], failure=str(error))
     for number, time_us in timing.median_us(graphs).items():

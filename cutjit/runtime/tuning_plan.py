@@ -37,6 +37,16 @@ class Contest:
     def builds(self) -> list[Kernel]:
         return [kernel for candidate in self.candidates for kernel in candidate.builds]
 
+    def config_of(self, candidate: Candidate) -> KernelConfig:
+        """The `config=` that makes a call use `candidate`, whatever was tuned before."""
+        request = self.request
+        config = with_settings(request, settings_of(candidate.resolved.requested, request))
+        # A request's layouts are the operands'. In a call's config they would rule out any conversion.
+        opened = dict.fromkeys(shortlist.LAYOUT_FIELDS)
+        if request.quantize_a:
+            del opened["a_scale_layout"]
+        return config.replace(**opened)
+
 
 def _stretches(span: range) -> Iterator[tuple[int, int]]:
     """Cuts a range of M after each power of two."""
@@ -107,9 +117,9 @@ def _candidates(
 def _read_candidates(candidates: Candidates) -> int | list[KernelConfig]:
     if candidates is None:
         return DEFAULT_CANDIDATES
-    if isinstance(candidates, str) or not isinstance(candidates, Iterable):
-        return spelling.count("candidates", candidates)
-    configs = [candidates] if isinstance(candidates, Mapping) else candidates
+    configs = [candidates] if isinstance(candidates, Mapping | KernelConfig | Kernel) else candidates
+    if isinstance(configs, str) or not isinstance(configs, Iterable):
+        return spelling.count("candidates", configs)
     return [as_config(getattr(each, "config", each)) for each in configs]
 
 

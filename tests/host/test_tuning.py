@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from emulated_gpu import EmulatedGpu
+from reference import random_operand, random_tensor
 
 import cutjit
 from cutjit import ConfigError, KernelConfig
@@ -159,6 +161,24 @@ def test_the_default_leads_distinct_candidates_and_each_would_be_used_if_it_won(
         settings = tuning_results.settings_of(kernel.config, contest.request)
         tuning_results.keep(H100, Winner(contest.request, 1, contest.shape, settings, 1.0))
         assert cutjit.select(contest.request, **extents) == kernel
+
+
+@pytest.mark.parametrize("column_major", [False, True])
+def test_each_trial_launches_its_own_kernel_even_after_a_conversion(monkeypatch, column_major):
+    gpu = EmulatedGpu().install(monkeypatch)
+    workload = {"op": "gemm", "a": "float16", "a_scale_layout": None, "m": 24, "n": 32, "k": 128}
+    (contest,) = contests(3, **workload, a_layout="column_major" if column_major else None)
+    x = random_tensor("float16", 128, 24).T if column_major else random_tensor("float16", 24, 128)
+    earlier = tuning_results.settings_of(contest.candidates[-1].kernel.config, contest.request)
+    tuning_results.keep(H100, Winner(contest.request, 1, contest.shape, earlier, 1.0))
+    for candidate in contest.candidates:
+        cutjit.gemm(x, random_operand("nvfp4", 32, 128), config=contest.config_of(candidate))
+        assert gpu.launches[-1][0] == candidate.resolved.config
+
+
+def test_a_lone_config_is_one_candidate():
+    (contest,) = contests(KernelConfig(tile=TUNED_TILE))
+    assert contest.candidates[-1].kernel.config.tile == TUNED_TILE
 
 
 def test_a_workloads_own_fields_stay_fixed():
