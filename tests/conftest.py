@@ -16,8 +16,6 @@ def pytest_configure(config):
     # A bundle, a remote or a recording of the developer's would change what the tests see.
     for name in [name for name in os.environ if name.startswith("CUTJIT_") and name != "CUTJIT_CACHE_DIR"]:
         del os.environ[name]
-    # No test goes to the network: pretrained models come from Hugging Face's local cache, or a named folder.
-    os.environ["HF_HUB_OFFLINE"] = "1"
     # Workers that each start a thread for every core spend their time waiting for each other.
     if hasattr(config, "workerinput"):
         os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -107,7 +107,7 @@ def test_quantize_a_with_a_computed_global_scale(way):
 
 
 def gpt2_matrix():
-    """From the folder that GPT2_FOLDER names, or else from Hugging Face's local cache."""
+    """From the folder that GPT2_FOLDER names, or else from Hugging Face."""
     safetensors = pytest.importorskip("safetensors")
     if folder := os.environ.get("GPT2_FOLDER"):
         path = Path(folder, "model.safetensors")
@@ -117,7 +117,7 @@ def gpt2_matrix():
                 "openai-community/gpt2", "model.safetensors"
             )
         except OSError as error:
-            pytest.skip(f"gpt2 has not been downloaded, and GPT2_FOLDER is not set: {error}")
+            pytest.skip(f"gpt2 cannot be downloaded, and GPT2_FOLDER is not set: {error}")
     with safetensors.safe_open(path, "pt") as file:
         return file.get_tensor("h.0.attn.c_proj.weight").T.contiguous()
 

@@ -45,7 +45,3 @@ def test_the_cache_is_under_home_unless_a_variable_moves_it(monkeypatch):
 def test_bundles_are_a_path_list(monkeypatch):
     monkeypatch.setenv("CUTJIT_BUNDLES", ":/a b::relative:")
     assert settings.bundles() == [Path("/a b"), Path.cwd() / "relative"]
-
-
-def test_the_tests_cannot_download_models():
-    assert pytest.importorskip("huggingface_hub.constants").HF_HUB_OFFLINE
