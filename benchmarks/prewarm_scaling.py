@@ -45,7 +45,7 @@ def main() -> None:
     alone_seconds, _ = _prewarm([slowest["config"]])
     print(f"{len(reports)} kernels, {cache.job_limit()} at once: {together_seconds:.1f} s")
     print(f"the slowest of them alone: {alone_seconds:.1f} s")
-    print(f"ratio: {together_seconds / alone_seconds:.2f}")
+    print(f"ratio: {together_seconds / alone_seconds:.3f}")
 
 
 if __name__ == "__main__":
