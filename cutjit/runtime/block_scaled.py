@@ -163,6 +163,8 @@ class BlockScaled:
     scale_layout: str
     data_layout: str
     global_scale: GlobalScale
+    # Set on a slice whose global scale also serves rows outside it.
+    shares_global_scale = False
 
     def __init__(
         self,
@@ -262,10 +264,15 @@ class BlockScaled:
                 source = self.with_layout(scale_layout="row_major", data_layout="row_major")
             else:
                 scale_picks = (*picks[:-1], padded_rows)
-        factor = self.global_scale
-        if isinstance(factor, torch.Tensor) and factor.ndim > 0:
-            factor = factor.expand(self.shape[:-1])[picks]
-        return source._with(source.data[picks], source.scales[scale_picks], factor)
+        factor, is_shared = self.global_scale, self.shares_global_scale
+        if isinstance(factor, torch.Tensor):
+            by_row = factor.expand(self.shape[:-1])
+            for axis, pick in enumerate(picks):
+                is_shared |= pick != slice(None) and by_row.stride(axis) == 0 and by_row.shape[axis] > 1
+            factor = by_row[picks] if factor.ndim > 0 else factor
+        part = source._with(source.data[picks], source.scales[scale_picks], factor)
+        object.__setattr__(part, "shares_global_scale", is_shared)
+        return part
 
     def _read_index(self, index: Any) -> tuple[int | slice, ...]:
         picks = index if isinstance(index, tuple) else (index,)

@@ -86,12 +86,19 @@ def _set_global_scale(out: BlockScaled, factor: GlobalScale | None) -> None:
                 f"The global scale of out is the number {held}, which cannot be overwritten. Pass "
                 f"global_scale={held}, or make out with a float32 tensor as its global scale."
             )
+    elif out.shares_global_scale and factor is not held:
+        raise OperandError(
+            "out is a slice whose global scale also serves other rows, which a new one would rescale. Pass "
+            "global_scale=out.global_scale, or give the whole one global scale for each row or group."
+        )
     elif factor is None:
         if held.ndim:
             raise OperandError("out has several global scales, but only one is computed; pass global_scale.")
     elif not isinstance(factor, torch.Tensor):
         held.fill_(factor)
     elif factor is not held:
+        # A slice repeats its group's scale for each row, and there is room for just the one.
+        held = held[tuple(slice(None if stride else 1) for stride in held.stride())]
         if torch.broadcast_tensors(held, factor)[0].shape != held.shape:  # type: ignore[no-untyped-call]
             raise OperandError(
                 f"global_scale has shape {list(factor.shape)}, but out has room for {list(held.shape)}."

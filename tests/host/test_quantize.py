@@ -187,3 +187,31 @@ def test_quantising_and_preparing_trace_into_one_graph_for_any_m(format, global_
 def test_illegal_kernels_are_refused(fields, message):
     with pytest.raises(cutjit.ConfigError, match=message):
         cutjit.get_kernel(op="quantize", arch="sm_90a", **fields)
+
+
+@pytest.mark.parametrize("index", [1, (slice(None), slice(8))])
+def test_filling_a_slice_never_rescales_the_rest(index):
+    whole = cutjit.quantize(torch.randn(2, 16, 64), "nvfp4")
+    before, part = whole.dequantize(), whole[index]
+    x = 100 * torch.ones(part.shape)
+    for out in (part, part[:]):
+        with pytest.raises(cutjit.OperandError, match="also serves other rows"):
+            cutjit.quantize(x, "nvfp4", out=out)
+    assert torch.equal(whole.dequantize(), before)
+    cutjit.quantize(x, "nvfp4", out=part, global_scale=part.global_scale)
+    before[index] = cutjit.quantize(x, "nvfp4", global_scale=whole.global_scale).dequantize()
+    assert torch.equal(whole.dequantize(), before)
+
+
+def test_a_group_with_its_own_global_scale_is_filled_alone():
+    whole = cutjit.quantize(torch.randn(2, 16, 64), "nvfp4", global_scale=torch.ones(2))
+    before, x, scale = whole.dequantize(), torch.randn(16, 64), torch.tensor(0.25)
+    cutjit.quantize(x, "nvfp4", out=whole[1], global_scale=scale)
+    before[1] = cutjit.quantize(x, "nvfp4", global_scale=scale).dequantize()
+    assert torch.equal(whole.dequantize(), before)
+
+
+def test_slicing_traces_without_a_break():
+    whole = cutjit.quantize(torch.randn(2, 16, 64), "nvfp4")
+    sliced = torch.compile(lambda w: w[1][4:].data + 0, fullgraph=True, backend="eager")
+    assert torch.equal(sliced(whole), whole.data[1, 4:])
