@@ -51,7 +51,7 @@ def _out_shape(op: str, values: Values) -> tuple[int, ...]:
 
 def _fake(tensors: list[Tensor], numbers: list[float], operands: str, request: str) -> list[Tensor]:
     config, groups = flattening.read_request(request).config, flattening.unflatten(tensors, numbers, operands)
-    a = DTYPE_NAMES[groups[0]["a"].dtype] if isinstance(groups[0]["a"], Tensor) else None
+    a = DTYPE_NAMES.get(groups[0]["a"].dtype) if isinstance(groups[0]["a"], Tensor) else None
     dtype = DTYPES[config.out_dtype or (a if a in HALF_DTYPES else "bfloat16")]
     return [tensors[0].new_empty(_out_shape(config.op, values), dtype=dtype) for values in groups]
 

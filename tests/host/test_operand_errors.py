@@ -199,3 +199,9 @@ def test_scaled_mm_refuses_by_name(changes, message):
     good = {"input": half(4, 64).to(E4M3), "mat2": half(8, 64).to(E4M3).t(), "out_dtype": torch.bfloat16}
     with pytest.raises(OperandError, match=message):
         cutjit.scaled_mm(**good | dict.fromkeys(("scale_a", "scale_b"), torch.ones(())) | changes)
+
+
+def test_a_compiled_call_names_a_wrong_dtype_too():
+    w = fp4(8, 64)
+    with pytest.raises(OperandError, match=r"dtype torch\.float64"):
+        torch.compile(lambda x: cutjit.gemm(x, w), fullgraph=True, backend="eager")(half(4, 64).double())
