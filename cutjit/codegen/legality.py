@@ -70,6 +70,7 @@ class _Walk:
         self._swept = swept
         self._names = [*family.rules, *(n for n in FIELDS if n not in (*family.rules, *_NAMING_FIELDS))]
         self.dead_end = _DeadEnd()
+        self._is_hopeless = False
 
     def completions(self, config: KernelConfig, depth: int = 0) -> Iterator[KernelConfig]:
         if depth == len(self._names):
@@ -83,6 +84,8 @@ class _Walk:
                 yield from self.completions(unchecked_replace(config, **{name: None}), depth + 1)
             else:
                 self._note(depth, config, Legal((), "the field does not apply, so leave it out"))
+                # No other value of an earlier field gives the family a rule that it lacks.
+                self._is_hopeless = name not in self._family.rules
             return
         if name == "epilogue" and given is not None:
             legal = Legal([given], legal.rule)
@@ -98,7 +101,7 @@ class _Walk:
             for complete in self.completions(unchecked_replace(config, **{name: value}), depth + 1):
                 found = True
                 yield complete
-            if found and name not in self._swept:
+            if self._is_hopeless or (found and name not in self._swept):
                 return
 
     def _legal(self, name: str, config: KernelConfig) -> Legal | None:

@@ -153,3 +153,14 @@ def test_devices_are_described(device, name, arch):
 def test_a_gpu_older_than_every_target_is_refused():
     with pytest.raises(LaunchError, match="sm_75"):
         devices.describe("Tesla T4", 75, 40)
+
+
+def test_a_field_that_a_family_lacks_is_refused_without_trying_every_tile(monkeypatch):
+    request = {"op": "gemm", "a": "float16", "b": "float16", "arch": "sm_90a"}
+    family, asked = cutjit.get_kernel(request).family, []
+    rule = family.rules["stages"]
+    counting = {**family.rules, "stages": lambda config: asked.append(config) or rule(config)}
+    monkeypatch.setattr(family, "rules", counting)
+    with pytest.raises(ConfigError, match=r"scale_rounding=ceil is refused .* does not apply"):
+        cutjit.get_kernel(request, scale_rounding="ceil")
+    assert len(asked) == 1
