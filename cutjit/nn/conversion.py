@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from cutjit.codegen.formats import BLOCK_FORMATS
+from cutjit.errors import OperandError
 from cutjit.nn.linear import Linear, read_weight_format
 from cutjit.nn.replaceable import Site, is_plain_linear, plain_weight, sites
 from cutjit.runtime.quantize import SOURCE_DTYPES, quantize
@@ -52,6 +53,8 @@ def quantize_model(
     each of the `skipped` was left alone. If anything is raised, the model is unchanged.
     """
     format = read_weight_format(format)
+    if filter is not None and not callable(filter):
+        raise OperandError(f"filter must be a function of a name and a layer, not {type(filter).__name__}.")
     modules = sites(model)
     holders = Counter(id(parameter) for site in modules for parameter in site.layer.parameters(recurse=False))
     replacements, skipped = [], {}

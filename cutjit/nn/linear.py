@@ -91,6 +91,8 @@ class Linear(torch.nn.Module):
             found = repr(weight) if isinstance(weight, BlockScaled) else f"a {type(weight).__name__}"
             raise OperandError(f"weight must be a BlockScaled matrix, from cutjit.quantize, not {found}.")
         rows, k = weight.shape
+        if not isinstance(bias, torch.Tensor | None):
+            raise OperandError(f"bias must be a tensor or None, not {type(bias).__name__}.")
         if bias is not None and bias.shape != (rows,):
             raise OperandError(f"bias has shape {list(bias.shape)}, but {weight!r} needs [{rows}].")
         layer = cls(k, rows, False, format=weight.format, quantize_a=quantize_a, device="meta")
@@ -107,6 +109,11 @@ class Linear(torch.nn.Module):
         if self.format != "nvfp4" or scale.numel() != 1:
             raise OperandError(
                 f"input_scale is one number, for nvfp4 only; this {self.format} layer got {scale.numel()}."
+            )
+        # An uncalibrated checkpoint may hold anything here, which does no harm while it is unused.
+        if self.quantize_a and not scale.is_meta and not 0 < scale.item() < torch.inf:
+            raise OperandError(
+                f"input_scale={scale.item()} must be positive and finite; leave it out to compute one."
             )
         return scale.reshape(())
 

@@ -176,3 +176,20 @@ def test_a_failed_conversion_leaves_the_model_unchanged():
     with pytest.raises(KeyError):
         quantize_model(model, "nvfp4", filter=lambda name, layer: {"0": True}[name])
     assert all(type(layer) is torch.nn.Linear for layer in model)
+
+
+@pytest.mark.parametrize("scale", [0.0, -1.0, torch.inf, torch.nan])
+def test_an_input_scale_that_would_wipe_out_the_activations_is_refused_if_it_is_used(scale):
+    weight = cutjit.quantize(torch.randn(8, 64), "nvfp4")
+    unused = cutjit.nn.Linear.from_weight(weight, input_scale=scale)
+    with pytest.raises(cutjit.OperandError, match="positive and finite"):
+        cutjit.nn.Linear.from_weight(weight, quantize_a=True, input_scale=scale)
+    with pytest.raises(RuntimeError, match="positive and finite"):
+        cutjit.nn.Linear(64, 8, False, quantize_a=True).load_state_dict(unused.state_dict())
+
+
+def test_a_bias_or_a_filter_of_the_wrong_kind_is_named():
+    with pytest.raises(cutjit.OperandError, match="bias must be a tensor"):
+        cutjit.nn.Linear.from_weight(cutjit.quantize(torch.randn(8, 64), "nvfp4"), bias=True)
+    with pytest.raises(cutjit.OperandError, match="filter must be a function"):
+        cutjit.nn.quantize_model(torch.nn.Sequential(torch.nn.Linear(64, 8)), "nvfp4", filter=["0"])
