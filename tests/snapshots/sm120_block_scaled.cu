@@ -1,5 +1,4 @@
 // gemm: nvfp4 x nvfp4 -> bfloat16 on sm_120a, through CUTLASS's collective builders.
-#define CUTLASS_ENABLE_GDC_FOR_SM90
 #define CUTLASS_ENABLE_GDC_FOR_SM100
 #include "builder/prelude.cuh"
 #include <cutlass/gemm/collective/sm120_blockscaled_mma_tma.hpp>

@@ -10,7 +10,7 @@ from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.family import Shape
 from cutjit.codegen.gpus import Gpu
 
-# Fitted on an H100 to the `dense` benchmark's shapes and five smaller ones, with 11 kernels.
+# Fitted on an H100 to the `dense` benchmark's shapes and five smaller ones, with 14 kernels.
 _LAUNCH_US = 2.3
 _SET_UP_US = 3.0
 """The kernel that describes the groups, or the memset before stream-K."""
@@ -20,6 +20,8 @@ _L2_BYTES_PER_SM_CLOCK = 38.5
 _POWER_CLOCKS_PER_L2_BYTE = 0.0068
 """A full card is held back by its power limit, and moving data takes much of the power."""
 _OVERLAP_EXPONENT = 4
+_STREAM_K_SLOWDOWN = 1.05
+"""Blocks that are at different places along K share less in the L2."""
 _HANDOVER_US = 1.6
 """From one part of a split tile to the next, besides moving the sums."""
 _HANDOVER_BYTES_PER_US = 130e3
@@ -80,7 +82,7 @@ def estimate_us(config: KernelConfig, block: Block, pace: Pace, shape: Shape, gp
     units = max(_cluster_tiles(config, block, shape), 1) * config.split_k
     is_stream_k = config.tile_scheduler == "stream_k"
     if is_stream_k and config.split_k == 1:
-        busy, waves, handovers = slots, units / slots, ceil_div(slots, units)
+        busy, waves, handovers = slots, units / slots * _STREAM_K_SLOWDOWN, ceil_div(slots, units)
     else:
         busy, waves, handovers = min(units, slots), ceil_div(units, slots), config.split_k - 1
 
