@@ -26,7 +26,7 @@ DENSE = [
     "a=nvfp4 b=nvfp4 tile=16x256x128 stages=4 a_scale_layout=aiter b_scale_layout=aiter",
     "a=mxfp4 b=mxfp4 tile=8x128x128 split_k=8",
     "a=mxfp4 b=mxfp4 tile=192x128x128 a_scale_layout=aiter b_scale_layout=128x4",
-    "a=float16 b=nvfp4 tile=256x64x128 split_k=2",
+    "a=float16 b=nvfp4 tile=192x64x128 split_k=2",
     "a=bfloat16 b=mxfp4 tile=16x128x128",
     "a=bfloat16 b=nvfp4 tile=128x256x128 b_layout=prepared",
     "a=float16 b=nvfp4 tile=32x64x128 b_layout=prepared b_scale_layout=row_major split_k=2",
