@@ -84,7 +84,7 @@ _DENSE_SHAPES = (
     (128, 7168, 16384),
 )
 
-# Kept out of the fitting of the cost model, to show whether selection holds on shapes that it has not seen.
+# Shapes that the cost models were not fitted to, apart from Llama-3-8B's N and K.
 _LAYERS = (
     ("Llama-3-8B qkv", _W4A16, 1, 6144, 4096),
     ("Llama-3-8B gate+up", _W4A16, 8, 28672, 4096),
