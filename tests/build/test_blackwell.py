@@ -18,8 +18,9 @@ from cutjit.runtime import abi, layouts
 NVFP4 = cutjit.get_kernel(op="gemm", a="nvfp4", b="nvfp4", arch="sm_100a")
 # Its schedule tag is ours, as CUTLASS has none.
 GROUPED_MXFP8 = cutjit.get_kernel(op="grouped_gemm", a="mxfp8", b="mxfp8", arch="sm_120a", grouping="list")
+GROUPED_NVFP4 = cutjit.get_kernel(NVFP4.config, op="grouped_gemm", grouping="offsets")
 BLACKWELL = [f for f in all_families() if isinstance(f, BuilderFamily) and "sm_90a" not in f.archs]
-SLOW = [GROUPED_MXFP8, *itertools.chain(*map(sample_of, BLACKWELL))]
+SLOW = [GROUPED_MXFP8, GROUPED_NVFP4, *itertools.chain(*map(sample_of, BLACKWELL))]
 
 
 def for_each(kernels):

@@ -41,7 +41,7 @@ struct GroupTable {
   } epilogue;
 
   CUTE_HOST_DEVICE static ScaleTiles scale_tiles(int64_t k) {
-    return {ceil_div<int64_t>(k, 4 * Mainloop::Sm1xxBlkScaledConfig::SFVecSize)};
+    return ScaleTiles{ceil_div<int64_t>(k, 4 * Mainloop::Sm1xxBlkScaledConfig::SFVecSize)};
   }
 
   void allocate(Arena& arena, int products) {
