@@ -25,3 +25,35 @@ def test_wgmmas_overlap_and_the_registers_add_up(fields, warpgroups):
     counts = sorted(map(int, re.findall(r"setmaxnreg\S+ (\d+);", kernel.ptx)), reverse=True)
     taken = sum(count * groups for count, groups in zip(counts, warpgroups, strict=True))
     assert taken <= kernel.resources.registers * sum(warpgroups)
+
+
+def loads_in_flight_at_arrivals(sass):
+    """Each shared-memory load whose result is still unused at a barrier's arrival before the next branch."""
+    found, in_flight = [], {}
+    for opcode, operands in re.findall(r"\*/\s+(?:@\S+ )?(\S+)([^;]*);", sass):
+        registers = [int(number) for number in re.findall(r"\bR(\d+)", operands)]
+        if opcode.startswith("SYNCS.ARRIVE"):
+            found += in_flight.values()
+        if opcode.startswith(("SYNCS.ARRIVE", "BRA", "EXIT")):
+            in_flight = {}
+        # A load of up to four registers is complete once any of them has been used.
+        width = 4 if opcode.endswith((".128", ".4")) else 2 if opcode.endswith(".64") else 1
+        if opcode.startswith("LDS") and "RZ," not in operands:
+            in_flight[range(registers[0], registers[0] + width)] = opcode + operands
+        else:
+            in_flight = {span: load for span, load in in_flight.items() if not set(span) & set(registers)}
+    return found
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"a": "nvfp4", "b": "nvfp4", "tile": (128, 256, 128), "split_k": 4},
+        {"a": "bfloat16", "b": "mxfp4", "tile": (8, 256, 128), "quantize_a": "fused", "b_layout": "aiter"},
+    ],
+)
+def test_no_stage_is_released_with_loads_from_it_in_flight(fields):
+    """An arrival does not wait for earlier loads, and TMA's next write to the stage can overtake them."""
+    sass = cutjit.get_kernel(fields, op="gemm", arch="sm_90a", schedule="decode").sass
+    assert "LDS.128" in sass and "SYNCS.ARRIVE" in sass
+    assert loads_in_flight_at_arrivals(sass) == []

@@ -99,3 +99,13 @@ def test_repeats_are_bit_identical(fields):
     assert probe.fault_of(kernel) is None
     for _ in range(50):
         assert torch.equal(kernel(*probe.operands), probe.out)
+
+
+@pytest.mark.parametrize("stages", [2, 7])
+def test_slow_reads_of_a_stage_are_not_overtaken_by_its_next_fill(stages):
+    """aiter's layout and the widest N give the most bank conflicts; weights in L2 give the quickest fills."""
+    fields = "a=bfloat16 b=mxfp4 tile=8x256x128 quantize_a=fused b_layout=aiter b_scale_layout=aiter"
+    kernel = kernel_of("gemm", fields, split_k=2, stages=stages)
+    probe = make_probe(kernel.config, Shape(384, 512, 2432, batch=2))
+    for _ in range(100):
+        assert probe.fault_of(kernel) is None

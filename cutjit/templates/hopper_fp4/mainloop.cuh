@@ -57,7 +57,7 @@ class Mainloop {
     uint32_t operands[2][kBatchUnits][2][4];
     int previous_stage = 0;
     bool const has_copies = !kHasExpander && !params.all_by_tma;
-    read_weights(shared, weights, tile.k_begin, has_copies);
+    int weights_stage = read_weights(shared, weights, tile.k_begin, has_copies);
     pin(sums);
 #pragma unroll 1
     for (int k_tile = tile.k_begin; k_tile < tile.k_end; ++k_tile) {
@@ -85,9 +85,11 @@ class Mainloop {
         }
         cute::warpgroup_commit_batch();
 
-        // All words are decoded, so that the next K tile's can take their registers.
-        if (batch == kBatches - 1 && k_tile + 1 < tile.k_end)
-          read_weights(shared, weights, k_tile + 1, has_copies);
+        // All words are decoded, so their loads are complete and the next K tile's can take their registers.
+        if (batch == kBatches - 1) {
+          if constexpr (kHasExpander) shared.loaded.release(weights_stage);
+          if (k_tile + 1 < tile.k_end) weights_stage = read_weights(shared, weights, k_tile + 1, has_copies);
+        }
         cute::warpgroup_wait<1>();
         if (batch == 0) release_tokens(shared, previous_stage, k_tile > tile.k_begin);
       }
@@ -99,16 +101,15 @@ class Mainloop {
     release_tokens(shared, previous_stage, true);
   }
 
-  __device__ __forceinline__ void read_weights(Shared& shared, WeightFragment<Traits>& weights, int k_tile,
-                                               bool has_copies) {
+  // Returns the stage that it has started to read.
+  __device__ __forceinline__ int read_weights(Shared& shared, WeightFragment<Traits>& weights, int k_tile,
+                                              bool has_copies) {
+    int const stage = weights_.stage;
     shared.loaded.wait_full(weights_);
-    weights.read(shared.stage(weights_.stage).b, k_tile);
-    if constexpr (kHasExpander) {
-      shared.loaded.release(weights_.stage);
-    } else if (has_copies) {
-      cutlass::arch::fence_view_async_shared();  // wgmma is to read what cp.async wrote.
-    }
+    weights.read(shared.stage(stage).b, k_tile);
+    if (has_copies) cutlass::arch::fence_view_async_shared();  // wgmma is to read what cp.async wrote.
     weights_.advance();
+    return stage;
   }
 
   static __device__ __forceinline__ void release_tokens(Shared& shared, int stage, bool really) {

@@ -42,7 +42,8 @@ struct Ring {
   __device__ __forceinline__ void wait_empty(Cursor<Stages> at) const { empty[at.stage].wait(at.phase ^ 1); }
   __device__ __forceinline__ void wait_full(Cursor<Stages> at) const { full[at.stage].wait(at.phase); }
 
-  // Both by whole warps.
+  // Both by whole warps. An arrival does not wait for the warp's earlier loads, and TMA's writes can overtake
+  // those: release a stage only after every value loaded from it has been used.
   __device__ __forceinline__ void publish(int stage) const { arrive_as_warp(full[stage], true); }
   __device__ __forceinline__ void release(int stage, bool really = true) const {
     arrive_as_warp(empty[stage], really);
