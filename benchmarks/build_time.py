@@ -1,7 +1,7 @@
-"""Times cold builds, all at once, beside the usual way: `load_inline` with `torch/extension.h`.
+"""Times cold builds beside the usual way: `load_inline` with `torch/extension.h`.
 
-It also times a cache hit in a new process, and `cutjit inspect`. It needs no GPU, but a core and 4 GB for
-each build if they are not to slow each other.
+It also times a cache hit in a new process, and `cutjit inspect`. It needs no GPU. Builds run one at a time,
+so that none slows another.
 """
 
 import argparse
@@ -82,7 +82,7 @@ def _measure(configs: dict[str, cutjit.KernelConfig], folder: Path) -> dict[str,
     for name in ("CUTJIT_BUNDLES", "CUTJIT_REMOTE", "CUTJIT_NO_COMPILE"):
         os.environ.pop(name, None)
     seconds = {}
-    with ProcessPoolExecutor(len(configs) + 1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         builds = {name: pool.submit(_build_seconds, config) for name, config in configs.items()}
         builds[_BASELINE] = pool.submit(_extension_seconds, _BLACKWELL, folder / "baseline")
         for name, build in builds.items():
@@ -112,7 +112,7 @@ def main() -> int:
         inspect_ms = 1000 * _output_and_seconds("-m", "cutjit", "inspect", "--arch=sm_100a", *options)[1]
 
     baseline = seconds.get(_BASELINE, float("nan"))
-    print(f"{len(configs) + 1} builds at once on {len(os.sched_getaffinity(0))} cores")
+    print(f"Each build alone on {len(os.sched_getaffinity(0))} cores")
     rows = [(name, f"{value:.1f}", f"{value / baseline:.2f}") for name, value in seconds.items()]
     print_table(["build", "seconds", "of the torch extension's time"], rows)
     print(f"A hit in a new process, after imports: {hit_ms:.0f} ms. cutjit inspect: {inspect_ms:.0f} ms.")
