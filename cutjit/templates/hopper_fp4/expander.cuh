@@ -20,8 +20,9 @@ __device__ __forceinline__ void run_expander(typename Traits::Params const& para
       shared.loaded.wait_full(loaded);
       shared.expanded.wait_empty(expanded);
       expand(reader, lane, shared.stage(loaded.stage).a, k_tile, shared.expanded_stage(expanded.stage));
-      shared.loaded.release(loaded.stage);
+      // TMA is to overwrite what was read, and wgmma to read what was written.
       cutlass::arch::fence_view_async_shared();
+      shared.loaded.release(loaded.stage);
       shared.expanded.publish(expanded.stage);
     }
   }
