@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from cutjit import cache, runtime
@@ -126,5 +126,5 @@ def configs(
     The open fields in `sweep` take each legal value, and the others their defaults. Raises `ConfigError` if
     there is no completion.
     """
-    swept = (sweep,) if isinstance(sweep, str) else sweep
+    swept = tuple(sweep) if isinstance(sweep, Iterable) and not isinstance(sweep, str) else (sweep,)
     return [resolved.requested for resolved in completions(with_arch(as_config(config, **fields)), swept)]

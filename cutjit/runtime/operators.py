@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cutjit.codegen.formats import HALF_DTYPES
 from cutjit.runtime import flattening, gradients, plans
+from cutjit.runtime.block_scaled import BlockScaled
 from cutjit.runtime.group_lists import groups_of
 from cutjit.runtime.matrices import DTYPE_NAMES, DTYPES
 from cutjit.runtime.operands import Values
@@ -37,12 +38,17 @@ def _writing(
         _compute(request, [values | {"out": out} for values, out in zip(groups, outs, strict=True)])
 
 
+def _matrix_shape(operand: Tensor | BlockScaled) -> tuple[int, ...]:
+    """Tracing goes on past an operand with too few dimensions, so that the call's own check names it."""
+    return (1,) * (2 - operand.ndim) + tuple(operand.shape)
+
+
 def _out_shape(op: str, values: Values) -> tuple[int, ...]:
     """The shape that the checks give for operands that pass them, from sizes that may be symbolic."""
-    *a_batch, m, _ = values["a"].shape
-    b_shape = values["b"].shape
+    *a_batch, m, _ = _matrix_shape(values["a"])
+    b_shape = _matrix_shape(values["b"])
     if "offsets" in values:
-        return m, b_shape[1]
+        return m, b_shape[-2]
     has_vectors = op == "gemv" and len(b_shape) == 2 and b_shape[0] != 1
     b_batch = b_shape[:-1] if has_vectors else b_shape[:-2]
     batch = a_batch if a_batch and (a_batch[0] != 1 or not b_batch) else b_batch

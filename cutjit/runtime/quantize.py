@@ -28,6 +28,8 @@ _SMALLEST_FP32 = 2.0**-149
 def _check_source(x: Any, format: str) -> None:
     if not isinstance(x, torch.Tensor):
         raise OperandError(f"Only a tensor can be quantised, not {type(x).__name__}.")
+    if x.layout != torch.strided:
+        raise OperandError(f"A {x.layout} tensor cannot be quantised; call .to_dense() first.")
     if x.dtype not in SOURCE_DTYPES:
         raise OperandError(
             f"A {x.dtype} tensor cannot be quantised; cast it to bfloat16, float16 or float32."

@@ -67,3 +67,9 @@ def test_the_first_samples_source_is_as_recorded(family):
     if os.environ.get("REFRESH_SNAPSHOTS"):
         snapshot.write_text(source)
     assert source == snapshot.read_text(), "if the change is meant, run `make snapshots` and review the diff"
+
+
+@pytest.mark.parametrize("sweep", [None, 5, "colour", ["tile", "op"]])
+def test_only_the_fields_of_how_to_compute_can_be_swept(sweep):
+    with pytest.raises(cutjit.ConfigError, match="cannot be swept; choose among schedule"):
+        cutjit.configs(op="gemm", a="nvfp4", b="nvfp4", arch="sm_90a", sweep=sweep)

@@ -201,7 +201,17 @@ def test_scaled_mm_refuses_by_name(changes, message):
         cutjit.scaled_mm(**good | dict.fromkeys(("scale_a", "scale_b"), torch.ones(())) | changes)
 
 
-def test_a_compiled_call_names_a_wrong_dtype_too():
-    w = fp4(8, 64)
-    with pytest.raises(OperandError, match=r"dtype torch\.float64"):
-        torch.compile(lambda x: cutjit.gemm(x, w), fullgraph=True, backend="eager")(half(4, 64).double())
+@pytest.mark.parametrize(
+    ("operation", "a", "b", "keywords", "message"),
+    [
+        (cutjit.gemm, half(4, 64).double(), fp4(8, 64), {}, r"dtype torch\.float64"),
+        (cutjit.gemm, half(64), fp4(8, 64), {}, r"gemm takes a \[M, K\]"),
+        (cutjit.gemm, half(4, 64), fp4(64), {}, r"gemm takes a \[M, K\]"),
+        (cutjit.gemv, fp4(64), half(64), {}, r"gemv takes a \[M, K\]"),
+        (cutjit.grouped_gemm, half(4, 64), fp4(64), {"offsets": ends(4)}, r"b \[G, N, K\]"),
+    ],
+)
+def test_a_compiled_call_names_a_fault_too(operation, a, b, keywords, message):
+    compiled = torch.compile(lambda: operation(a, b, **keywords), fullgraph=True, backend="eager")
+    with pytest.raises(OperandError, match=message):
+        compiled()

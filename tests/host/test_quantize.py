@@ -139,6 +139,7 @@ X = torch.ones(2, 32)
         (torch.ones(2, 48), "mxfp4", {}, "K=48 is not a multiple of mxfp4's block, 32"),
         (X.double(), "nvfp4", {}, "float64 tensor cannot be quantised"),
         ([1.0] * 32, "nvfp4", {}, "not list"),
+        (X.to_sparse(), "nvfp4", {}, "sparse_coo tensor cannot be quantised"),
         (X[None, None], "nvfp4", {}, "reshape it"),
         (X, "nvfp8", {}, "Did you mean"),
         (X, "nvfp4", {"scale_layout": "swizzled"}, "not one of row_major, 128x4, aiter"),
