@@ -1,9 +1,6 @@
 // Addressing by strides in bytes, and reading a factor that is a number or lies in memory.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include "common/abi.h"
 
 namespace cutjit {
