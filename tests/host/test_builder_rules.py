@@ -16,18 +16,19 @@ RTX = {**B200, "arch": "sm_120a", "schedule": "cooperative"}
 @pytest.mark.parametrize(
     ("base", "fields", "words"),
     [
-        (HOPPER, {"tile": "128x100x64"}, ["tile=128x100x64", "N of 8", "128x104x64", "128x96x64"]),
+        (HOPPER, {"tile": "128x100x64"}, ["tile=128x100x64", "N of 16", "128x112x64", "128x96x64"]),
+        (HOPPER, {"tile": "128x88x64"}, ["tile=128x88x64", "N of 16"]),
         (HOPPER, {"tile": "256x256x64"}, ["registers"]),
         (HOPPER, {"tile": "64x128x64", "schedule": "cooperative"}, ["multiple of 128", "128x128x64"]),
         (HOPPER, {"tile": "128x256x64", "stages": 5}, ["stages=5", "49152 bytes", "4, 3, 2"]),
-        (HOPPER, {"tile": "128x24x64", "cluster": "2x1x1"}, ["cluster=2x1x1", "multiple of 8 rows"]),
+        (HOPPER, {"tile": "128x48x64", "cluster": "4x1x1"}, ["cluster=4x1x1", "multiple of 8 rows"]),
         (HOPPER, {"cluster": "3x1x1"}, ["powers of two", "4x1x1"]),
         (HOPPER, {"cluster": "4x4x1"}, ["at most 8"]),
         (HOPPER, {"schedule": "pingpong", "tile_scheduler": "stream_k"}, ["pingpong", "persistent"]),
         (HOPPER, {"tile_scheduler": "persistent", "split_k": 2}, ["split_k=2", "stream_k"]),
         (HOPPER, {"schedule": "2sm"}, ["cooperative, pingpong"]),
         (HOPPER, {"swizzle": 3}, ["swizzle=3", "power of two"]),
-        (HOPPER, {"b_layout": "column_major", "tile": "128x72x64"}, ["column-major", "128x64x64"]),
+        (HOPPER, {"b_layout": "column_major", "tile": "128x80x64"}, ["column-major", "128x64x64"]),
         (HOPPER, {"a_scale_layout": "128x4"}, ["a_scale_layout", "does not apply"]),
         (
             HOPPER,

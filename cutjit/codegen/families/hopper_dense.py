@@ -66,12 +66,16 @@ class HopperDense(BuilderFamily):
         partial_rows = row_step * is_fp8
         most_elements = warp_groups.MOST_ACCUMULATORS * threads
         default = (row_step, 128 if is_fp8 else 256, depths[0])
-        tiles = itertools.product(range(row_step, 257, row_step), range(8, 257, 8), depths)
+        # CuTe slices a swizzled layout only at whole periods, of 8 rows in fp8 and 16 in 16 bits.
+        column_step = product.bits
+        tiles = itertools.product(
+            range(row_step, 257, row_step), range(column_step, 257, column_step), depths
+        )
         return Legal(
             [default, *(tile for tile in tiles if (tile[0] + partial_rows) * tile[1] <= most_elements)],
-            f"a {schedule} tile's M is a multiple of {row_step} and its N of 8, both up to 256, and its K is "
-            f"one of {sorted(depths)}; {f'(M + {partial_rows})' if is_fp8 else 'M'} x N is at most "
-            f"{most_elements}, to fit in registers",
+            f"a {schedule} tile's M is a multiple of {row_step} and its N of {column_step}, both up to 256, "
+            f"and its K is one of {sorted(depths)}; {f'(M + {partial_rows})' if is_fp8 else 'M'} x N is at "
+            f"most {most_elements}, to fit in registers",
         )
 
     def cluster_shapes(self, product: Product) -> Legal:
