@@ -17,6 +17,8 @@ struct Promoting : Mainloop {
   using typename Mainloop::MainloopPipeline;
   using typename Mainloop::PipelineState;
 
+  static constexpr int kMostOverlappedSums = 64;
+
   template <class Accumulators>
   CUTLASS_DEVICE void mma(MainloopPipeline pipeline, PipelineState state, Accumulators& accumulators,
                           int stages, int thread, typename Mainloop::TensorStorage& smem,
@@ -33,28 +35,54 @@ struct Promoting : Mainloop {
     Tensor smem_b = make_tensor(make_smem_ptr(smem.smem_B.data()), typename Mainloop::SmemLayoutB{});
     Tensor a = slice.make_fragment_A(slice.partition_A(smem_a));  // (MMA, MMA_M, MMA_K, PIPE)
     Tensor b = slice.make_fragment_B(slice.partition_B(smem_b));  // (MMA, MMA_N, MMA_K, PIPE)
-    Tensor partial = make_fragment_like(accumulators(_, 0, 0));
+    Tensor even = make_fragment_like(accumulators(_, 0, 0)), odd = make_fragment_like(even);
+
+    PipelineState next = state;
+    auto const start = [&](auto& partial, int slab) {
+      if (slab == 0) pipeline.consumer_wait(next);
+      warpgroup_fence_operand(partial);
+      warpgroup_arrive();
+      CUTLASS_PRAGMA_UNROLL
+      for (int k = 0; k < size<2>(a); ++k) {
+        tiled_mma.accumulate_ = k == 0 ? GMMA::ScaleOut::Zero : GMMA::ScaleOut::One;
+        tiled_mma.call(a(_, slab, k, next.index()), b(_, 0, k, next.index()), partial);
+      }
+      warpgroup_commit_batch();
+      if (slab == kSlabs - 1) ++next;
+    };
+    auto const promote = [&](auto& partial, int slab, auto still_running) {
+      warpgroup_wait<still_running>();
+      warpgroup_fence_operand(partial);
+      if (slab == kSlabs - 1) {
+        pipeline.consumer_release(state);
+        ++state;
+      }
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < size(partial); ++i) accumulators(i, slab, 0) += partial(i);
+    };
 
     clear(accumulators);
+    // With registers for a second partial sum, one stage is promoted while the next is multiplied.
+    if constexpr (kSlabs == 1 && decltype(size(even))::value <= kMostOverlappedSums) {
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (; stages >= 4; stages -= 4) {
+        start(even, 0);
+        start(odd, 0);
+        promote(even, 0, _1{});
+        start(even, 0);
+        promote(odd, 0, _1{});
+        start(odd, 0);
+        promote(even, 0, _1{});
+        promote(odd, 0, _0{});
+      }
+    }
+    // Otherwise, while this warp group waits and adds, the other keeps the tensor cores busy.
     CUTLASS_PRAGMA_NO_UNROLL
-    for (; stages > 0; --stages, ++state) {
-      pipeline.consumer_wait(state);
+    for (; stages > 0; --stages) {
       CUTLASS_PRAGMA_UNROLL
       for (int slab = 0; slab < kSlabs; ++slab) {
-        warpgroup_fence_operand(partial);
-        warpgroup_arrive();
-        CUTLASS_PRAGMA_UNROLL
-        for (int k = 0; k < size<2>(a); ++k) {
-          tiled_mma.accumulate_ = k == 0 ? GMMA::ScaleOut::Zero : GMMA::ScaleOut::One;
-          tiled_mma.call(a(_, slab, k, state.index()), b(_, 0, k, state.index()), partial);
-        }
-        warpgroup_commit_batch();
-        // While this warp group waits and adds, the other keeps the tensor cores busy.
-        warpgroup_wait<0>();
-        warpgroup_fence_operand(partial);
-        if (slab == kSlabs - 1) pipeline.consumer_release(state);
-        CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < size(partial); ++i) accumulators(i, slab, 0) += partial(i);
+        start(even, slab);
+        promote(even, slab, _0{});
       }
     }
   }
