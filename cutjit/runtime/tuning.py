@@ -138,6 +138,8 @@ def tune(
                 results.append(_hold(contest, built))
             except torch.OutOfMemoryError:
                 results.append(_too_large(contest))
+            # Each graph leaves a pool of memory behind, which a later capture could not reclaim.
+            torch.cuda.empty_cache()
             if keep:
                 _keep(results[-1], contest.first_m, gpu)
     return results
