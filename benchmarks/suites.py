@@ -70,9 +70,9 @@ class Case:
         return self.config.to_dict() | asdict(self.shape)
 
 
-_NVFP4 = ("nvfp4", "nvfp4", "float16")
-_W4A16 = ("bfloat16", "nvfp4", "bfloat16")
-_MX_W4A16 = ("bfloat16", "mxfp4", "bfloat16")
+NVFP4 = ("nvfp4", "nvfp4", "float16")
+W4A16 = ("bfloat16", "nvfp4", "bfloat16")
+MX_W4A16 = ("bfloat16", "mxfp4", "bfloat16")
 _BF16 = ("bfloat16", "bfloat16", "bfloat16")
 _FP8 = ("float8_e4m3fn", "float8_e4m3fn", "bfloat16")
 
@@ -86,42 +86,42 @@ _DENSE_SHAPES = (
 
 # Shapes that the cost models were not fitted to, apart from Llama-3-8B's N and K.
 _LAYERS = (
-    ("Llama-3-8B qkv", _W4A16, 1, 6144, 4096),
-    ("Llama-3-8B gate+up", _W4A16, 8, 28672, 4096),
-    ("Llama-3-8B down", _W4A16, 48, 4096, 14336),
-    ("Llama-3-70B qkv", _NVFP4, 96, 10240, 8192),
-    ("Llama-3-70B down", _W4A16, 16, 8192, 28672),
-    ("Qwen2.5-7B qkv", _W4A16, 200, 4608, 3584),
-    ("Qwen2.5-7B gate+up", _W4A16, 2, 37888, 3584),
-    ("Qwen2.5-7B down", _NVFP4, 32, 3584, 18944),
-    ("Qwen3-32B qkv", _W4A16, 128, 10240, 5120),
-    ("Qwen3-32B o", _NVFP4, 512, 5120, 8192),
-    ("Qwen3-32B down", _W4A16, 4, 5120, 25600),
-    ("Gemma-2-9B o", _W4A16, 1024, 3584, 4096),
-    ("Gemma-2-9B down", _W4A16, 24, 3584, 14336),
-    ("Phi-3-mini qkv", _NVFP4, 16, 9216, 3072),
-    ("Phi-3-mini down", _W4A16, 384, 3072, 8192),
-    ("DeepSeek-V3 q_b", _NVFP4, 64, 24576, 1536),
-    ("DeepSeek-V3 kv_b", _W4A16, 2048, 32768, 512),
-    ("gpt-oss qkv", _MX_W4A16, 32, 5120, 2880),
-    ("gpt-oss o", _MX_W4A16, 8, 2880, 4096),
-    ("Mistral-Nemo gate+up", _W4A16, 72, 28672, 5120),
+    ("Llama-3-8B qkv", W4A16, 1, 6144, 4096),
+    ("Llama-3-8B gate+up", W4A16, 8, 28672, 4096),
+    ("Llama-3-8B down", W4A16, 48, 4096, 14336),
+    ("Llama-3-70B qkv", NVFP4, 96, 10240, 8192),
+    ("Llama-3-70B down", W4A16, 16, 8192, 28672),
+    ("Qwen2.5-7B qkv", W4A16, 200, 4608, 3584),
+    ("Qwen2.5-7B gate+up", W4A16, 2, 37888, 3584),
+    ("Qwen2.5-7B down", NVFP4, 32, 3584, 18944),
+    ("Qwen3-32B qkv", W4A16, 128, 10240, 5120),
+    ("Qwen3-32B o", NVFP4, 512, 5120, 8192),
+    ("Qwen3-32B down", W4A16, 4, 5120, 25600),
+    ("Gemma-2-9B o", W4A16, 1024, 3584, 4096),
+    ("Gemma-2-9B down", W4A16, 24, 3584, 14336),
+    ("Phi-3-mini qkv", NVFP4, 16, 9216, 3072),
+    ("Phi-3-mini down", W4A16, 384, 3072, 8192),
+    ("DeepSeek-V3 q_b", NVFP4, 64, 24576, 1536),
+    ("DeepSeek-V3 kv_b", W4A16, 2048, 32768, 512),
+    ("gpt-oss qkv", MX_W4A16, 32, 5120, 2880),
+    ("gpt-oss o", MX_W4A16, 8, 2880, 4096),
+    ("Mistral-Nemo gate+up", W4A16, 72, 28672, 5120),
 )
 
 SUITES = {
-    "gemm": [Case("gemm", *_NVFP4, 128, n, k) for n, k in ((7168, 16384), (4096, 7168), (7168, 2048))],
+    "gemm": [Case("gemm", *NVFP4, 128, n, k) for n, k in ((7168, 16384), (4096, 7168), (7168, 2048))],
     "gemv": [
-        Case("gemv", *_NVFP4, m, 1, k, batch, scale_layout="row_major")
+        Case("gemv", *NVFP4, m, 1, k, batch, scale_layout="row_major")
         for m, k, batch in ((7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4))
     ],
     "grouped": [
-        Case("grouped_gemm", *_NVFP4, (80, 176, 128, 72, 64, 248, 96, 160), 4096, 7168),
-        Case("grouped_gemm", *_NVFP4, (40, 76, 168, 72, 164, 148, 196, 160), 7168, 2048),
-        Case("grouped_gemm", *_NVFP4, (192, 320), 3072, 4096),
-        Case("grouped_gemm", *_NVFP4, (128, 384), 4096, 1536),
+        Case("grouped_gemm", *NVFP4, (80, 176, 128, 72, 64, 248, 96, 160), 4096, 7168),
+        Case("grouped_gemm", *NVFP4, (40, 76, 168, 72, 164, 148, 196, 160), 7168, 2048),
+        Case("grouped_gemm", *NVFP4, (192, 320), 3072, 4096),
+        Case("grouped_gemm", *NVFP4, (128, 384), 4096, 1536),
     ],
     "quant": [
-        Case("gemm", *_MX_W4A16, *shape, quantize_a=True)
+        Case("gemm", *MX_W4A16, *shape, quantize_a=True)
         for shape in (
             (4, 2880, 512),
             (16, 2112, 7168),
@@ -131,7 +131,7 @@ SUITES = {
             (256, 3072, 1536),
         )
     ],
-    "w4a16": [Case("gemm", *_W4A16, m, 8192, 8192, prepared=True) for m in (1, 16, 64, 256, 4096)],
+    "w4a16": [Case("gemm", *W4A16, m, 8192, 8192, prepared=True) for m in (1, 16, 64, 256, 4096)],
     "dense": [
         Case("gemm", *formats, *shape, epilogue=epilogue, note=note)
         for note, formats, epilogue in (("bf16", _BF16, None), ("fp8", _FP8, "alpha * acc"))
@@ -142,6 +142,6 @@ SUITES = {
         Case("quantize", "bfloat16", None, to, 8192, 1, 8192, note=to) for to in ("nvfp4", "mxfp4", "mxfp8")
     ],
     "layers": [Case("gemm", *formats, m, n, k, note=note) for note, formats, m, n, k in _LAYERS],
-    "sweep": [Case("gemm", *_W4A16, 2**power, 8192, 8192, prepared=True) for power in range(14)],
+    "sweep": [Case("gemm", *W4A16, 2**power, 8192, 8192, prepared=True) for power in range(14)],
 }
 FP4_SUITES = ("gemm", "gemv", "grouped", "quant", "w4a16")

@@ -13,6 +13,15 @@ from cutjit import cache
     [
         ({"op": "gemm", "schedule": "decode", "tile": (128, 256, 128), "split_k": 4}, [2, 1, 1]),
         ({"op": "grouped_gemm", "schedule": "decode_prepass", "tile": (128, 128, 128)}, [2, 1]),
+        (
+            {
+                "op": "gemm",
+                "schedule": "decode_prepass",
+                "tile": (128, 192, 128),
+                "tile_scheduler": "stream_k",
+            },
+            [3, 1],
+        ),
     ],
 )
 def test_wgmmas_overlap_and_the_registers_add_up(fields, warpgroups):

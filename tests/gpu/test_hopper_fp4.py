@@ -1,5 +1,7 @@
 """Every part of the Hopper FP4 kernel, through configs that between them use each kind of each part."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -18,9 +20,15 @@ EVERY_FUNCTION = (
     " + min(acc, c) + max(-acc, bias) + clamp(acc, -0.5, 1)"
 )
 PREPASS = "schedule=decode_prepass"
+STREAM_K = "tile_scheduler=stream_k"
 DENSE = [
     f"{PREPASS} a=nvfp4 b=nvfp4 tile=128x128x128 split_k=2 out_dtype=float16",
     "a=nvfp4 b=nvfp4 tile=128x256x128 split_k=4 out_dtype=float16",
+    f"{STREAM_K} {PREPASS} a=nvfp4 b=nvfp4 tile=128x192x128 a_scale_layout=aiter out_dtype=float32",
+    f"{STREAM_K} a=bfloat16 b=mxfp4 tile=16x128x128",
+    f"{STREAM_K} a=float16 b=nvfp4 tile=96x256x128 b_layout=prepared",
+    "a=mxfp4 b=mxfp4 tile=32x192x128 split_k=3 b_layout=aiter b_scale_layout=aiter",
+    f"{PREPASS} a=float16 b=nvfp4 tile=256x128x128 quantize_a=fused split_k=3",
     "a=nvfp4 b=nvfp4 tile=64x128x128 out_dtype=float32 stages=2",
     "a=nvfp4 b=nvfp4 tile=96x64x128 split_k=3 a_scale_layout=128x4 b_scale_layout=128x4",
     "a=nvfp4 b=nvfp4 tile=16x256x128 stages=4 a_scale_layout=aiter b_scale_layout=aiter",
@@ -41,6 +49,9 @@ DENSE = [
     f"{PREPASS} a=bfloat16 b=mxfp4 tile=64x128x128 quantize_a=fused",
 ]
 GROUPED = [
+    f"{STREAM_K} {PREPASS} grouping=offsets a=nvfp4 b=nvfp4 tile=128x128x128 a_scale_layout=128x4",
+    f"{STREAM_K} grouping=offsets a=bfloat16 b=mxfp4 tile=16x128x128",
+    f"{STREAM_K} grouping=list a=bfloat16 b=nvfp4 tile=64x192x128 b_layout=prepared",
     "grouping=offsets a=nvfp4 b=nvfp4 tile=128x256x128 a_scale_layout=128x4 b_scale_layout=128x4",
     "grouping=offsets a=mxfp4 b=mxfp4 tile=32x128x128 split_k=2",
     "grouping=offsets a=bfloat16 b=mxfp4 tile=16x128x128 b_layout=prepared",
@@ -71,6 +82,8 @@ def test_dense(fields):
         (129, 464, 2880, 2),  # Row-major scales that TMA cannot address.
         (37, 131, 1040, 3),  # An odd number of blocks.
         (2400, 4400, 256, 1),  # Many tiles for each block, in more than one band.
+        (70, 100, 32768, 1),  # With stream-K, more helpers than a warp has lanes.
+        (9, 300, 0, 2),
     ]:
         selftest.check(config, storable(config, m, n, k, batch=batch))
 
@@ -83,22 +96,67 @@ def test_grouped(fields):
         assert make_probe(kernel.config, shape, group_rows=rows).fault_of(kernel) is None
 
 
-@pytest.mark.parametrize(("epilogue", "split_k"), [(EVERY_OPERAND, 1), (EVERY_FUNCTION, 2)])
-def test_epilogues(epilogue, split_k):
-    kernel = kernel_of("gemm", "a=nvfp4 b=nvfp4 tile=64x256x128", epilogue=epilogue, split_k=split_k)
+@pytest.mark.parametrize(("epilogue", "sharing"), [(EVERY_OPERAND, STREAM_K), (EVERY_FUNCTION, "split_k=2")])
+def test_epilogues(epilogue, sharing):
+    kernel = kernel_of("gemm", f"a=nvfp4 b=nvfp4 tile=64x256x128 {sharing}", epilogue=epilogue)
     for shape in (Shape(70, 300, 512, batch=2), Shape(3, 33, 64)):
         for has_global_scales in (True, False):
             probe = make_probe(kernel.config, shape, has_global_scales=has_global_scales)
             assert probe.fault_of(kernel) is None
 
 
-@pytest.mark.parametrize("fields", DENSE[:2])
+@pytest.mark.parametrize("fields", DENSE[:4])
 def test_repeats_are_bit_identical(fields):
     kernel = kernel_of("gemm", fields)
     probe = make_probe(kernel.config, Shape(128, 4096, 4096), has_global_scales=False)
     assert probe.fault_of(kernel) is None
     for _ in range(50):
         assert torch.equal(kernel(*probe.operands), probe.out)
+
+
+@pytest.mark.parametrize("fields", [DENSE[0], DENSE[2]])
+def test_every_width_of_wgmma(fields):
+    config = kernel_of("gemm", fields).config
+    for m in (1, 64, 65, 81, 97, 113, 128, 130, 161, 200, 257):
+        selftest.check(config, Shape(m, 400, 1024))
+
+
+@pytest.mark.parametrize("fields", DENSE[2:5])
+def test_stream_k_needs_nothing_of_its_workspace(fields):
+    """Launches in one graph share a workspace, and none may take the sums of the one before."""
+    kernel = kernel_of("gemm", fields)
+    probe = make_probe(kernel.config, Shape(48, 1000, 8192), has_global_scales=False)
+    assert probe.fault_of(kernel) is None
+    (a, b), expected = probe.operands, probe.out.clone()
+    other = make_probe(kernel.config, Shape(40, 1000, 8192), has_global_scales=False).operands[0]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        torch.full((32 << 20,), 255, dtype=torch.uint8, device="cuda")
+        results = [kernel(x, b) for x in (a, other) * 10]
+    for _ in range(5):
+        graph.replay()
+        assert all(torch.equal(result, expected) for result in results[::2])
+
+
+def test_stream_k_launches_on_several_streams_do_not_block_each_other():
+    kernel = kernel_of("gemm", DENSE[2])
+    probe = make_probe(kernel.config, Shape(200, 3000, 8192), has_global_scales=False)
+    assert probe.fault_of(kernel) is None
+    results = []
+    for stream in [torch.cuda.Stream(priority=-i) for i in range(3)] * 20:
+        with torch.cuda.stream(stream):
+            results.append(kernel(*probe.operands))
+    torch.cuda.synchronize()
+    assert all(torch.equal(result, probe.out) for result in results)
+
+
+def test_a_new_thread_can_launch():
+    kernel = kernel_of("gemm", DENSE[1])
+    probe = make_probe(kernel.config, Shape(128, 256, 512), has_global_scales=False)
+    assert probe.fault_of(kernel) is None
+    probe.poison()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(probe.call(kernel)).result()
+    assert probe.fault() is None
 
 
 @pytest.mark.parametrize("stages", [2, 7])

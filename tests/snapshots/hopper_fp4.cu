@@ -28,11 +28,13 @@ struct Config {
       cute::SM90::GMMA::MMA_64x128x16_F32F16F16_RS<Major::K, Major::K>>;
   static constexpr int kTileM = 128, kTileN = 128;
   static constexpr int kSplitK = 1;
+  static constexpr bool kStreamK = false;
   static constexpr bool kHasPrepass = false;
   static constexpr int kConsumerWarpgroups = 2;
 
-  static constexpr int kStages = 8, kExpandedStages = 2;
-  static constexpr int kSmemBudgetBytes = 229888;
+  static constexpr int kStages = 5, kExpandedStages = 2;
+  static constexpr bool kHasOwnInbox = false;
+  static constexpr int kSmemBudgetBytes = 168448;
   static constexpr int kBlocksPerSm = 1;
 };
 

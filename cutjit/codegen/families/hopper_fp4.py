@@ -12,8 +12,17 @@ from cutjit.codegen.family import Alignment, Family, Legal, Rule, Shape, float_o
 from cutjit.codegen.formats import FP4_FORMATS, HALF_DTYPES
 from cutjit.codegen.fp4_products import CPP_SCALE_LAYOUTS, CPP_TYPES
 from cutjit.codegen.gpus import Gpu
-from cutjit.codegen.hopper import cost
-from cutjit.codegen.hopper.plan import MAX_SPLIT_K, MAX_STAGES, TILE_K, TILES, Plan, mma_widths
+from cutjit.codegen.hopper import cost, shortlist
+from cutjit.codegen.hopper.plan import (
+    MAX_SPLIT_K,
+    MAX_STAGES,
+    PLAIN_WIDTHS,
+    TILE_K,
+    TILES,
+    Plan,
+    has_expander,
+    mma_widths,
+)
 
 _MAX_ROWS = (1 << 31) - 1024
 _MAX_K = 1 << 27
@@ -39,12 +48,13 @@ def _b_layout(config: KernelConfig) -> Legal:
 
 
 def _tile(config: KernelConfig) -> Legal:
-    # A block of four warpgroups starts with 128 registers a thread, too few for the widest wgmma.
-    has_expander = config.schedule == "decode" and config.b_layout != "prepared"
+    # The expander's warpgroup takes registers that these tiles' consumers would need.
+    too_large = {(256, 128), (128, 192), (96, 192)} if has_expander(config) else set()
     return Legal(
-        [(m, n, k) for m, n, k in TILES if not (has_expander and m == 256 and n > 64)],
-        f"M is a width of wgmma, N is 64, 128 or 256, K is {TILE_K}, and the sums must fit in registers: "
-        "M x N is at most 32768, and 256x128 needs decode_prepass or prepared weights",
+        [(m, n, k) for m, n, k in TILES if (m, n) not in too_large],
+        f"M is a width of wgmma, N is 64, 128, 192 or 256, K is {TILE_K}, and the sums must fit in "
+        "registers: M x N is at most 32768, and 256x128, like N=192 with M above 64, needs decode_prepass or "
+        "prepared weights",
     )
 
 
@@ -58,13 +68,15 @@ def _split_k(config: KernelConfig) -> Legal:
 def _tile_scheduler(config: KernelConfig) -> Legal | None:
     if config.split_k != 1:
         return None
-    return Legal(["persistent"], "blocks take whole tiles in turn; to share a tile's K, use split_k")
+    return Legal(
+        ["persistent", "stream_k"], "blocks take whole tiles in turn, or equal shares of all tiles' K"
+    )
 
 
 def _stages(config: KernelConfig) -> Legal:
     plan = Plan.of(config)
     return Legal(
-        sorted(filter(plan.fits, range(MAX_STAGES, 1, -1)), key=plan.leaves_room, reverse=True),
+        plan.stage_counts(),
         f"a pipeline has 2 to {MAX_STAGES} stages, and at {plan.stage_bytes} bytes each they must fit in "
         "shared memory",
     )
@@ -125,6 +137,7 @@ class HopperFp4(Family):
         return {
             "plan": Plan.of(config),
             "widths": mma_widths(config),
+            "needs_extended_shapes": not set(mma_widths(config)) <= set(PLAIN_WIDTHS),
             "format": config.b.capitalize(),
             "tokens": _cpp_tokens(config),
             "weight_layout": _CPP_DATA_LAYOUTS[config.b_layout],
@@ -147,7 +160,7 @@ class HopperFp4(Family):
         )
 
     def shortlist(self, config: KernelConfig) -> Iterable[Mapping[str, Any]]:
-        return cost.shortlist(config)
+        return shortlist.shortlist(config)
 
     def estimate_us(self, config: KernelConfig, shape: Shape, gpu: Gpu) -> float:
         return cost.estimate_us(config, shape, gpu)

@@ -14,9 +14,9 @@ MAX_STAGES = 12
 MAX_SPLIT_K = 8  # The largest cluster that every Hopper GPU can schedule.
 
 # The widths for which CuTe has wgmma atoms without its extended header, which is slow to compile.
-_TILE_MS = (128, 64, 32, 16, 8, 96, 192, 256)
-_TILE_NS = (128, 256, 64)
-TILES = tuple((m, n, TILE_K) for m in _TILE_MS for n in _TILE_NS if m * n <= 128 * 256)
+PLAIN_WIDTHS = (128, 64, 32, 16, 8, 96, 192, 256)
+_TILE_NS = (128, 256, 64, 192)
+TILES = tuple((m, n, TILE_K) for m in PLAIN_WIDTHS for n in _TILE_NS if m * n <= 128 * 256)
 
 _CAPACITY_BYTES = SMEM_CAPACITY_BYTES["sm_90a"]
 _HALF_CAPACITY_BYTES = (_CAPACITY_BYTES - KIB) // 2  # Each block costs 1 KiB more than it asks for.
@@ -26,11 +26,18 @@ _ATOMS = {"128x4": (128, 4), "aiter": (32, 8)}
 
 
 def mma_widths(config: KernelConfig) -> list[int]:
-    """The wgmma widths that a kernel chooses among. Below 64, decoding is nearly all the cost."""
+    """The wgmma widths with which a kernel fits its tiles to the rows. An expander has just one."""
     assert config.tile is not None
     tile_m = config.tile[0]
-    narrower = [m for m in _TILE_MS if max(tile_m // 2, 64) <= m < tile_m] if config.grouping else []
-    return sorted([*narrower, tile_m])
+    if has_expander(config):
+        return [tile_m]
+    if tile_m > 128:
+        return list(range(tile_m // 2 + 32, tile_m + 1, 32))
+    return [*range(max(tile_m // 2, 32), tile_m, 16), tile_m]
+
+
+def has_expander(config: KernelConfig) -> bool:
+    return config.schedule == "decode" and config.b_layout != "prepared"
 
 
 def _wide_bytes(rows: int) -> int:
@@ -75,10 +82,10 @@ class Plan:
             )
 
         a_bytes = _wide_bytes(tile_m) if has_prepass else stored_a_bytes(tile_m)
-        prepass_bytes = has_prepass * (stored_a_bytes(_PREPASS_ROWS) + _wide_bytes(_PREPASS_ROWS) + KIB)
+        prepass_bytes = has_prepass * (_wide_bytes(_PREPASS_ROWS) + KIB)
         b_bytes = _packed_bytes(tile_n, tile_n, block, config.b_scale_layout)
         # A third expanded stage covers the expander's latency where a K tile passes quickly.
-        expanded_stages = 0 if has_prepass or config.b_layout == "prepared" else 3 if tile_m <= 64 else 2
+        expanded_stages = (3 if tile_m <= 64 else 2) if has_expander(config) else 0
         return Plan(tile_m, tile_n, config.split_k, a_bytes + b_bytes, expanded_stages, prepass_bytes)
 
     @property
@@ -87,13 +94,25 @@ class Plan:
 
     @property
     def consumer_warpgroups(self) -> int:
-        return min(self.tile_n // 64, 2)
+        return 2 if self.tile_n == 256 else self.tile_n // 64
+
+    @property
+    def _inbox_bytes(self) -> int:
+        """The sums that a block gets from the others of its cluster."""
+        owned_rows = math.ceil(self.tile_m / 8 / self.split_k) * 8
+        return (self.split_k - 1) * owned_rows * self.tile_n * 4
+
+    def _pipeline_bytes(self, stages: int) -> int:
+        return stages * self.stage_bytes + self.expanded_stages * _wide_bytes(self.tile_m)
+
+    def has_own_inbox(self, stages: int) -> bool:
+        """If not, the inbox takes the place of the stages, and no block can send before all have finished."""
+        all_bytes = self._pipeline_bytes(stages) + self._inbox_bytes + _BARRIER_BYTES + self.prepass_bytes
+        return self.split_k > 1 and all_bytes <= _CAPACITY_BYTES
 
     def smem_bytes(self, stages: int) -> int:
-        pipeline_bytes = stages * self.stage_bytes + self.expanded_stages * _wide_bytes(self.tile_m)
-        owned_rows = math.ceil(self.tile_m / 8 / self.split_k) * 8
-        partials_bytes = self.split_k * owned_rows * self.tile_n * 4 if self.split_k > 1 else 0
-        return max(pipeline_bytes, partials_bytes) + _BARRIER_BYTES
+        parts = (self._pipeline_bytes(stages), self._inbox_bytes)
+        return (sum(parts) if self.has_own_inbox(stages) else max(parts)) + _BARRIER_BYTES
 
     def fits(self, stages: int) -> bool:
         return self.smem_bytes(stages) <= _CAPACITY_BYTES
@@ -102,7 +121,23 @@ class Plan:
         """Whether a block of the prepass, if there is one, can run beside the kernel."""
         return self.smem_bytes(stages) + self.prepass_bytes <= _CAPACITY_BYTES
 
+    def stage_counts(self) -> list[int]:
+        """Those that fit, the best first.
+
+        More stages than it takes to cover the memory's latency make SMs queue behind each other's loads, so
+        that some finish late. From `benchmarks.cost_sweep` and its like on an H100.
+        """
+        enough = 6 if self.tile_n == 64 else 5 if self.split_k == 1 or self.tile_m < 128 else 4
+        if self.tile_m <= 16 and (self.split_k > 2 if self.tile_n == 64 else self.split_k == 1):
+            enough = 4
+        counts = filter(self.fits, range(2, MAX_STAGES + 1))
+        return sorted(
+            counts,
+            key=lambda count: (count < 3, not self.leaves_room(count), count > enough, abs(count - enough)),
+        )
+
     def blocks_per_sm(self, stages: int) -> int:
         """Two, if half of an SM's registers and shared memory are enough."""
         accumulators = self.tile_m * self.tile_n // (128 * self.consumer_warpgroups)
-        return 2 if accumulators <= 16 and self.smem_bytes(stages) <= _HALF_CAPACITY_BYTES else 1
+        is_small = accumulators <= 16 and self.consumer_warpgroups <= 2
+        return 2 if is_small and self.smem_bytes(stages) <= _HALF_CAPACITY_BYTES else 1

@@ -11,6 +11,7 @@
 #include <cuda_fp8.h>
 
 #include <cstdint>
+#include <type_traits>
 
 namespace cutjit {
 
@@ -35,30 +36,43 @@ __device__ __forceinline__ uint32_t select_bits(uint32_t mask, uint32_t ones, ui
   return result;
 }
 
-// Pair j gets codes j and j + 4 of `word`, times 2^-14.
-//
-// A half's high byte must read s000eem0. `even` and `odd` bring the four low and the four high nibbles to
-// that form at once, with stray bits where the zeros belong.
-__device__ __forceinline__ void unpack(uint32_t word, __half2 (&pairs)[4]) {
-  constexpr uint32_t kSigns = 0x80808080, kKept = 0x8E008E00;
-  uint32_t const even = select_bits(kSigns, word << 4, word << 1);
-  uint32_t const odd = select_bits(kSigns, word, word >> 3);
-  pairs[0] = bit_cast<__half2>((even << 8) & kKept);
-  pairs[1] = bit_cast<__half2>((odd << 8) & kKept);
-  pairs[2] = bit_cast<__half2>(even & kKept);
-  pairs[3] = bit_cast<__half2>(odd & kKept);
+__device__ __forceinline__ uint32_t rotate_left(uint32_t word, int bits) {
+  return __funnelshift_l(word, word, bits);
 }
 
-// Pair j gets codes j and j + 4 of `word`, times 2^-126.
+// Pair j gets codes j and j + 4 of `word`: times 2^-14 as halves, and times 2^-126 as bfloat16s.
 //
-// A bfloat16 wants the magnitude 6 bits up and the sign 12 bits up. The two shifted copies of a lone nibble
-// do not overlap, so one multiply makes both.
-__device__ __forceinline__ void unpack(uint32_t word, __nv_bfloat162 (&pairs)[4]) {
-  constexpr uint32_t kLow = 0x000F000F, kTwoShifts = (1 << 12) + (1 << 6), kKept = 0x81C081C0;
-#pragma unroll
-  for (int j = 0; j < 4; ++j) {
-    uint32_t const nibbles = (word >> (j / 2 * 8)) & (kLow << (j % 2 * 4));
-    pairs[j] = bit_cast<__nv_bfloat162>((nibbles * (kTwoShifts >> (j % 2 * 4))) & kKept);
+// A code `seem` must become s000eem000000000 or s000000eem000000. Rotating the word opens that gap below
+// every sign, and one select joins signs and magnitudes for two of the four pairs without their bits meeting.
+// Of those two, one is in place or a rotation away, and the other lies `kApart` bits below it.
+template <class Pair>
+__device__ __forceinline__ void unpack(uint32_t word, Pair (&pairs)[4]) {
+  constexpr bool kIsHalf = std::is_same_v<Pair, __half2>;
+  constexpr int kGap = kIsHalf ? 3 : 6, kApart = kIsHalf ? 8 : 4, kRest = kIsHalf ? 4 : 8;
+  constexpr uint32_t kSign = 0x80008000, kSigns = kSign | kSign >> kApart;
+  constexpr uint32_t kKept = kSign | 0x70007000 >> kGap;
+  uint32_t const magnitudes = rotate_left(word, 32 - kGap);
+  uint32_t const top = select_bits(kSigns, word, magnitudes);
+  uint32_t const rest = rotate_left(select_bits(kSigns >> kRest, word, magnitudes), kRest);
+  pairs[3] = bit_cast<Pair>(top & kKept);
+  pairs[3 - kApart / 4] = bit_cast<Pair>(top << kApart & kKept);
+  pairs[3 - kRest / 4] = bit_cast<Pair>(rest & kKept);
+  pairs[0] = bit_cast<Pair>(rest << kApart & kKept);
+}
+
+// Pair j of `unpack` alone, for a caller that would otherwise hold what the pairs share in registers. The two
+// shifted copies of a lone code do not overlap, so one multiply places a bfloat16's sign and magnitude. A
+// half has no such short cut.
+template <class Pair>
+__device__ __forceinline__ Pair unpack_one(uint32_t word, int j) {
+  if constexpr (std::is_same_v<Pair, __half2>) {
+    Pair pairs[4];
+    unpack(word, pairs);
+    return pairs[j];
+  } else {
+    constexpr uint32_t kLow = 0x000F000F, kTwoShifts = (1 << 12) + (1 << 6);
+    uint32_t const codes = (word >> (j / 2 * 8)) & (kLow << (j % 2 * 4));
+    return bit_cast<Pair>((codes * (kTwoShifts >> (j % 2 * 4))) & 0x81C081C0);
   }
 }
 
@@ -104,8 +118,7 @@ struct Decoder<Nvfp4, __nv_bfloat16> {
   static constexpr float kFactor = 0x1p7f;
 
   static __device__ __forceinline__ Pair multipliers(uint16_t codes) {
-    float2 const scales = __half22float2(e4m3_pair(codes));
-    return __floats2bfloat162_rn(scales.x * 0x1p119f, scales.y * 0x1p119f);
+    return __hmul2(__float22bfloat162_rn(__half22float2(e4m3_pair(codes))), __float2bfloat162_rn(0x1p119f));
   }
   static __device__ __forceinline__ uint32_t scale(Pair pair, Pair multiplier) {
     return bit_cast<uint32_t>(__hmul2(pair, multiplier));

@@ -60,14 +60,14 @@ inline PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
 // Encodes `map` if TMA can address the matrix.
 template <class Box>
 Error plan_route(Route& route, CUtensorMap& map, ByteMatrix const& matrix, int64_t batch_stride,
-                 int64_t batches) {
+                 int64_t batches, int box_rows = Box::kRows) {
   route.batched = batches > 1 && batch_stride != 0;
   uint64_t const row_stride = matrix.rows > 1 ? matrix.row_stride : ceil_div(matrix.row_bytes, 16) * 16;
   uint64_t const strides[] = {row_stride, route.batched ? uint64_t(batch_stride) : row_stride};
   route.by_tma = matrix.rows > 0 && matrix.row_bytes > 0 && row_stride >= uint64_t(matrix.row_bytes) &&
                  (uintptr_t(matrix.base) | strides[0] | strides[1]) % 16 == 0;
   if (!route.by_tma) return nullptr;
-  route.box_rows = std::min(Box::kRows, matrix.rows);
+  route.box_rows = std::min(box_rows, matrix.rows);
 
   auto const encode = tensor_map_encoder();
   if (!encode) return "the CUDA driver has no cuTensorMapEncodeTiled";
@@ -78,9 +78,16 @@ Error plan_route(Route& route, CUtensorMap& map, ByteMatrix const& matrix, int64
   auto const swizzle = !Box::kSwizzled        ? CU_TENSOR_MAP_SWIZZLE_NONE
                        : Box::kRowBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                               : CU_TENSOR_MAP_SWIZZLE_128B;
-  CUresult const status = encode(&map, type, 3, const_cast<char*>(matrix.base), extents, strides, box, steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  auto const attempt = [&] {
+    return encode(&map, type, 3, const_cast<char*>(matrix.base), extents, strides, box, steps,
+                  CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  CUresult status = attempt();
+  // A new thread has no context until the runtime gives it one.
+  if (int device; status == CUDA_ERROR_INVALID_CONTEXT && !to_error(cudaGetDevice(&device)) &&
+                  !to_error(cudaSetDevice(device)))
+    status = attempt();
   return status == CUDA_SUCCESS ? nullptr : "cuTensorMapEncodeTiled refused an operand";
 }
 
@@ -111,10 +118,10 @@ struct TmaBox {
             row,         route.batched ? batch : 0};
   }
 
-  __device__ __forceinline__ void load(uint8_t* stage, TransactionBarrier& barrier, int k_tile) const {
-    cute::SM90_TMA_LOAD_3D::copy(map, reinterpret_cast<uint64_t*>(&barrier),
-                                 uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL), stage + smem_offset,
-                                 column.at(k_tile), row, batch);
+  __device__ __forceinline__ void load(uint8_t* stage, TransactionBarrier& barrier, int k_tile,
+                                       cute::TMA::CacheHintSm90 hint) const {
+    cute::SM90_TMA_LOAD_3D::copy(map, reinterpret_cast<uint64_t*>(&barrier), uint64_t(hint),
+                                 stage + smem_offset, column.at(k_tile), row, batch);
   }
 
   __device__ __forceinline__ void prefetch_to_l2(int k_tile) const {

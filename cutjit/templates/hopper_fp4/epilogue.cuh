@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/inline_epilogue.cuh"
-#include "common/output.cuh"
+#include "common/memory.cuh"
 #include "hopper_fp4/traits.cuh"
 
 namespace cutjit::hopper {
@@ -41,7 +41,7 @@ class TileWriter {
       : a_scale_(read(call.arguments.a.global_scale, tile.batch * call.problem.a.global_scale.batch)),
         b_scale_(read(call.arguments.b.global_scale, tile.batch * call.problem.b.global_scale.batch)) {}
 
-  __device__ __forceinline__ void write(Call const& call, Tile const& tile, Sums const& sums) const {
+  __device__ __forceinline__ void write(Call const& call, Tile const tile, Sums const& sums) const {
     Problem const& problem = call.problem;
     bool const pairs_aligned =
         (uintptr_t(call.arguments.d) | problem.d.row | problem.d.batch) % (2 * sizeof(Output)) == 0;
@@ -71,7 +71,7 @@ class TileWriter {
     LaneRows<Traits> const lane(threadIdx.x % kWarpThreads / 4);
     int const first_column = tile.column + lane.first, n = problem.n;
     int const first_row = tile.row + blockIdx.x % kSplitK * 8 + threadIdx.x % 4 * 2;
-    int const rows = min(tile.row_end - tile.row, Traits::kTileM) - (first_row - tile.row);
+    int const rows = tile.row_end - first_row;
     auto const row_step = [](int i) { return i / 2 * 8 * kSplitK + i % 2; };
     // Lanes outside D read the operands of its last row or column, and store nothing.
     auto const column_of = [&](int slab, int half) { return min(tile.column + lane(slab, half), n - 1); };

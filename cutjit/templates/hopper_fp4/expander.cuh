@@ -11,9 +11,8 @@ __device__ __forceinline__ void run_expander(typename Traits::Params const& para
   ExpanderLane<Traits::kTileM> const lane(warp);
   Cursor<Traits::kStages> loaded;
   Cursor<Traits::kExpandedStages> expanded;
-  Scheduler<Traits> scheduler(params.calls);
-  Tile tile;
-  for (bool has_tile = scheduler.first(tile); has_tile; has_tile = scheduler.next(tile)) {
+  wait_for_previous_grid();
+  shared.queue.template for_each<(Traits::kSplitK > 1)>([&](Tile const tile) {
     TokenReader<typename Traits::Expansion> const reader(params.a(tile), lane);
 #pragma unroll 1
     for (int k_tile = tile.k_begin; k_tile < tile.k_end; ++k_tile, loaded.advance(), expanded.advance()) {
@@ -25,7 +24,7 @@ __device__ __forceinline__ void run_expander(typename Traits::Params const& para
       shared.loaded.release(loaded.stage);
       shared.expanded.publish(expanded.stage);
     }
-  }
+  });
 }
 
 }  // namespace cutjit::hopper

@@ -7,7 +7,7 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
-#include "common/output.cuh"
+#include "common/memory.cuh"
 #include "hopper_fp4/traits.cuh"
 
 namespace cutjit::hopper {
@@ -133,7 +133,12 @@ class TokenReader<Traits, QuantizedTokens<Wide, Rounding>> : public TokenReader<
   }
 
   __device__ __forceinline__ typename Base::Pass read(uint8_t const* stage, int k_tile, int pass) const {
-    auto result = Base::read(stage, k_tile, pass);
+    return rounded(Base::read(stage, k_tile, pass), pass, stage);
+  }
+
+  // A lane with only part of a block reads the rest from `stage`.
+  __device__ __forceinline__ typename Base::Pass rounded(typename Base::Pass result, int pass,
+                                                         uint8_t const* stage = nullptr) const {
 #pragma unroll
     for (int first = 0; first < Lane::kWords; first += kOwnBlockWords) {
       int const block_word = (this->lane_.first_word + first) / kBlockWords * kBlockWords;
@@ -161,31 +166,39 @@ class TokenReader<Traits, QuantizedTokens<Wide, Rounding>> : public TokenReader<
 };
 
 template <class Traits>
+__device__ __forceinline__ void expand_pass(TokenReader<Traits> const& reader,
+                                            ExpanderLane<Traits::kRows> const& lane,
+                                            typename TokenReader<Traits>::Pass const& values, int pass,
+                                            uint8_t* target) {
+  using Lane = ExpanderLane<Traits::kRows>;
+  using Expanded = typename Traits::Expanded;
+  // Each lane gives stmatrix the address of one row of one of its four matrices.
+  int const row = lane.warp_row + threadIdx.x % 8, matrix = threadIdx.x % kWarpThreads / 8;
+#pragma unroll
+  for (int word = 0; word < Lane::kWords; ++word) {
+    uint32_t registers[4];
+    reader.expand(values, word, registers);
+    uint8_t* const chunk = target + Expanded::chunk_offset(row, 4 * (lane.first_word + word) + matrix) +
+                           pass * Lane::kPassRows * Expanded::Box::kRowBytes;
+    cute::SM90_U32x4_STSM_N::copy(registers[0], registers[1], registers[2], registers[3],
+                                  *reinterpret_cast<cute::uint128_t*>(chunk));
+  }
+}
+
+template <class Traits>
 __device__ __forceinline__ void expand(TokenReader<Traits> const& reader,
                                        ExpanderLane<Traits::kRows> const& lane, uint8_t const* source,
                                        int k_tile, uint8_t* target) {
   using Lane = ExpanderLane<Traits::kRows>;
-  using Reader = TokenReader<Traits>;
-  using Expanded = typename Traits::Expanded;
+  using Pass = typename TokenReader<Traits>::Pass;
   // Reads run ahead of the stores, which the compiler may not move them across, as far as registers allow.
-  constexpr int kLookahead = sizeof(typename Reader::Pass) <= 20 ? Lane::kPasses < 4 ? Lane::kPasses : 4 : 0;
-  // Each lane gives stmatrix the address of one row of one of its four matrices.
-  int const row = lane.warp_row + threadIdx.x % 8, matrix = threadIdx.x % kWarpThreads / 8;
-  typename Reader::Pass passes[Lane::kPasses];
+  constexpr int kLookahead = sizeof(Pass) <= 20 ? Lane::kPasses < 4 ? Lane::kPasses : 4 : 0;
+  Pass passes[Lane::kPasses];
 #pragma unroll
   for (int ahead = 0; ahead < Lane::kPasses + kLookahead; ++ahead) {
     if (ahead < Lane::kPasses) passes[ahead] = reader.read(source, k_tile, ahead);
     int const pass = ahead - kLookahead;
-    if (pass < 0) continue;
-#pragma unroll
-    for (int word = 0; word < Lane::kWords; ++word) {
-      uint32_t registers[4];
-      reader.expand(passes[pass], word, registers);
-      uint8_t* const chunk = target + Expanded::chunk_offset(row, 4 * (lane.first_word + word) + matrix) +
-                             pass * Lane::kPassRows * Expanded::Box::kRowBytes;
-      cute::SM90_U32x4_STSM_N::copy(registers[0], registers[1], registers[2], registers[3],
-                                    *reinterpret_cast<cute::uint128_t*>(chunk));
-    }
+    if (pass >= 0) expand_pass(reader, lane, passes[pass], pass, target);
   }
 }
 

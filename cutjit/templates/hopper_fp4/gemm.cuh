@@ -6,7 +6,8 @@
 
 namespace cutjit::hopper {
 
-// The workspace holds the kernel's list of groups, the prepass's, and each group's expanded A.
+// The workspace holds the kernel's list of groups, the prepass's, stream-K's sums, and each group's expanded
+// A.
 template <class Config>
 class Fp4Gemm {
   using Traits = hopper::Traits<Config>;
@@ -18,7 +19,7 @@ class Fp4Gemm {
   static_assert(kSmemBytes <= Config::kSmemBudgetBytes, "the family's legality rule has miscounted");
 
   static size_t workspace_bytes(Problem const* problems, int count) {
-    size_t bytes = tables_bytes(count), spare_bytes = 0;
+    size_t bytes = tables_bytes(count) + handover_bytes(*problems), spare_bytes = 0;
     for (Problem const* problem = problems; Config::kHasPrepass && problem != problems + count; ++problem) {
       bytes += Pass::expanded_bytes(*problem);
       spare_bytes =
@@ -29,13 +30,18 @@ class Fp4Gemm {
 
   static Error launch(Problem const* problems, Arguments const* arguments, int count, void* workspace,
                       void* stream) {
-    int64_t const tiles = Scheduler<Traits>::most_tiles(problems, count);
+    int64_t const tiles = Tiling<Traits>::most_tiles(problems, count);
     if (tiles == 0) return nullptr;
     if (tiles > INT_MAX / Config::kSplitK) return "the problem has more tiles than a grid has blocks";
 
     char* const base = static_cast<char*>(workspace);
-    char* expanded = base + tables_bytes(count);
+    char* const first_expanded = base + tables_bytes(count) + handover_bytes(*problems);
+    char* expanded = first_expanded;
     typename Traits::Params params;
+    if constexpr (Config::kStreamK) {
+      if (Error error = params.handover.place(base + tables_bytes(count), resident_blocks(*problems)))
+        return error;
+    }
     params.all_by_tma = true;
     Error error = params.calls.fill(count, base, stream, [&](int i, Entry& entry) {
       entry.problem = problems[i];
@@ -49,19 +55,37 @@ class Fp4Gemm {
     });
     if constexpr (Config::kHasPrepass) {
       if (error) return error;
-      error = launch_prepass<Config>(problems, arguments, count, base + entries_bytes(count),
-                                     base + tables_bytes(count), stream);
+      error = launch_prepass<Config>(problems, arguments, count, base + entries_bytes(count), first_expanded,
+                                     stream);
     }
     if (error) return error;
 
-    int64_t const blocks = Config::kSplitK > 1 ? tiles * Config::kSplitK
-                                               : std::min(tiles, problems->sm_count * Config::kBlocksPerSm);
-    LaunchShape const shape{dim3(blocks),    Traits::kThreads,     kSmemBytes,
-                            Config::kSplitK, /* overlap = */ true, /* most_smem_carveout = */ true};
+    int64_t const blocks = grid_blocks(*problems, tiles);
+    bool const is_alone = Config::kBlocksPerSm == 1 || blocks <= problems->sm_count;
+    // Launches differ in the shared memory that they ask for, so the most is allowed here.
+    if (Error error = allow_smem<fp4_gemm<Traits>>(kAloneSmemBytes, /* most_carveout = */ true)) return error;
+    LaunchShape const shape{dim3(blocks), Traits::kThreads, is_alone ? kAloneSmemBytes : kSmemBytes,
+                            Config::kSplitK, /* overlap = */ true};
     return cutjit::launch<fp4_gemm<Traits>>(shape, params, stream);
   }
 
  private:
+  // Blocks that start while the previous grid ends go wherever there is room, two to an SM while others stay
+  // idle. Asking for more than half of an SM's shared memory keeps them apart.
+  static constexpr int kAloneSmemBytes = std::max(kSmemBytes, 114 * 1024);
+
+  static int64_t grid_blocks(Problem const& problem, int64_t tiles) {
+    if (Config::kSplitK > 1) return tiles * Config::kSplitK;
+    return Config::kStreamK ? resident_blocks(problem) : std::min(tiles, resident_blocks(problem));
+  }
+
+  static int64_t resident_blocks(Problem const& problem) { return problem.sm_count * Config::kBlocksPerSm; }
+
+  static size_t handover_bytes(Problem const& problem) {
+    size_t const bytes = Config::kStreamK ? Handover<Config>::workspace_bytes(resident_blocks(problem)) : 0;
+    return ceil_div<size_t>(bytes, 256) * 256;
+  }
+
   static size_t entries_bytes(int count) {
     return GroupList<Config::kGrouping, Entry>::workspace_bytes(count);
   }
@@ -77,7 +101,13 @@ class Fp4Gemm {
     Problem const& problem = entry.problem;
     entry.a_routes = entry.b_routes = {};
     if (problem.m == 0 || problem.n == 0 || problem.k == 0 || problem.batch == 0) return nullptr;
-    if (Error error = A::plan(entry.a_routes, entry.a_maps, entry.a(0, 0), problem.batch)) return error;
+    // With offsets, the host cannot know how high the tiles will be.
+    int const height =
+        Config::kGrouping == Grouping::kOffsets
+            ? Config::kTileM
+            : Config::Mmas::fitted_width(problem.m, ceil_div<int64_t>(problem.m, Config::kTileM));
+    if (Error error = A::plan(entry.a_routes, entry.a_maps, entry.a(0, 0), problem.batch, height))
+      return error;
     if (Error error = B::plan(entry.b_routes, entry.b_maps, entry.b(0, 0), problem.batch)) return error;
     all_by_tma &= A::all_by_tma(entry.a_routes) && B::all_by_tma(entry.b_routes);
     return nullptr;

@@ -17,21 +17,23 @@ template <class Traits>
 __device__ __forceinline__ void run_consumer(typename Traits::Params const& params,
                                              typename Traits::Shared& shared) {
   Mainloop<Traits> mainloop;
-  Scheduler<Traits> scheduler(params.calls);
-  Tile tile;
-  for (bool has_tile = scheduler.first(tile); has_tile; has_tile = scheduler.next(tile)) {
+  wait_for_previous_grid();
+  shared.queue.template for_each<(Traits::kSplitK > 1)>([&](Tile const& tile) {
     TileWriter<Traits> const writer(params.calls[tile.group], tile);
     typename Mainloop<Traits>::Accumulators sums;
     mainloop.run(params, shared, tile, sums);
+    if constexpr (Traits::kStreamK) {
+      if (tile.hands_over) return params.handover.give(tile, sums);
+      params.handover.take(tile, sums);
+    }
     if constexpr (Traits::kSplitK == 1) {
       writer.write(params.calls[tile.group], tile, sums);
     } else {
       typename TileWriter<Traits>::Sums owned;
-      Reduction<Traits>::run(shared, sums, owned);
+      Reduction<Traits>::run(shared, tile, sums, owned);
       writer.write(params.calls[tile.group], tile, owned);
-      return;
     }
-  }
+  });
 }
 
 // Registers for each thread. All roles start equal, and then the others hand theirs to the consumers. A block
@@ -40,7 +42,8 @@ template <class Traits>
 struct Registers {
   static constexpr int kWarpgroups = Traits::kThreads / kWarpgroupThreads, kConsumers = Traits::kConsumers;
   static constexpr int kLoader = Traits::kHasExpander ? 40 : 56, kExpander = Traits::kHasExpander ? 56 : 0;
-  static constexpr int kWanted = Traits::kSlabs * Traits::kTileM / 2 + 80;
+  // With fewer beside the sums, ptxas serialises the wgmmas of some tiles.
+  static constexpr int kWanted = Traits::kSlabs * Traits::kTileM / 2 + (Traits::kSlabs == 2 ? 128 : 96);
   static constexpr int kWantedByAll = kConsumers * kWanted + kLoader + kExpander;
   // ptxas checks the operands of one wgmma against the count at launch.
   static constexpr int kLeast = std::max(Traits::kTileM / 2 + 32, ceil_div(kWantedByAll, kWarpgroups));
@@ -63,22 +66,26 @@ __global__ void __maxnreg__(Registers<Traits>::kAtLaunch)
   int const warp = __shfl_sync(~0u, threadIdx.x / kWarpThreads, 0), lane = threadIdx.x % kWarpThreads;
   allow_next_grid();
   if (warp == 0) {
-    shared.loaded.init(Loader<Traits>::arrivals(params),
-                       kConsumerWarps + Traits::kHasExpander * kWarpgroupWarps, lane);
+    constexpr int kReadingWarps = kLoaderWarp;
+    shared.loaded.init(Loader<Traits>::arrivals(params), kReadingWarps, lane);
+    shared.queue.ring.init(1, kReadingWarps, lane);
     if constexpr (Traits::kHasExpander) shared.expanded.init(kWarpgroupWarps, kConsumerWarps, lane);
     if (Traits::kSplitK > 1 && lane == 0) shared.partials_arrived.init(1);
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
+  Reduction<Traits>::start();
 
   // Each role keeps to its branch until it exits, or ptxas would ignore setmaxnreg and serialise the wgmmas.
   if (warp >= kLoaderWarp) {
     cutlass::arch::warpgroup_reg_dealloc<Registers::kLoader>();
     Loader<Traits>::run(params, shared, warp - kLoaderWarp);
+    Reduction<Traits>::leave();
   } else if (warp >= kConsumerWarps) {
     if constexpr (Traits::kHasExpander) {
       cutlass::arch::warpgroup_reg_dealloc<Registers::kExpander>();
       run_expander<Traits>(params, shared, warp - kConsumerWarps);
+      Reduction<Traits>::leave();
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<Registers::kConsumer>();

@@ -4,6 +4,7 @@
 // consumers need for a narrow tile.
 #pragma once
 
+#include "common/memory.cuh"
 #include "hopper_fp4/traits.cuh"
 
 namespace cutjit::hopper {
@@ -21,20 +22,30 @@ struct Loader {
   }
 
   static __device__ __forceinline__ void run(Params const& params, Shared& shared, int warp) {
+    constexpr bool kIsGrouped = Traits::kGrouping != Grouping::kNone;
     Cursor<Traits::kStages> cursor;
+    Cursor<TileQueue::kSlots> queued;
+    // Without groups the first tile follows from the parameters alone, and is found before the wait.
+    if constexpr (Traits::kGrouping == Grouping::kOffsets) prefetch_offsets_and_maps(params.calls[0], warp);
+    if constexpr (kIsGrouped) wait_for_previous_grid();
     Scheduler<Traits> scheduler(params.calls);
-    Tile tile;
-    bool has_tile = scheduler.first(tile, [&] { prefetch(box_of(params, tile, warp), tile, warp); });
-    for (; has_tile; has_tile = scheduler.next(tile)) {
+    Tile tile{};
+    for (bool is_first = true; scheduler.next(params.calls, tile); is_first = false) {
+      if (warp == 0) shared.queue.push(queued, tile);
       TmaBox const box = box_of(params, tile, warp);
+      if (!kIsGrouped && is_first) {
+        prefetch(box, tile, warp);
+        wait_for_previous_grid();
+      }
       if (Traits::kGrouping == Grouping::kList && box.bytes && params.calls.count > params.calls.kInline)
         box.acquire_map();
       if (params.all_by_tma) {
-        fill<false>(params, shared, tile, box, cursor);
+        fill<false>(params, shared, tile, box, warp, cursor);
       } else {
-        fill<true>(params, shared, tile, box, cursor);
+        fill<true>(params, shared, tile, box, warp, cursor);
       }
     }
+    if (warp == 0) shared.queue.close(queued);
     asm volatile("cp.async.wait_all;" ::: "memory");
   }
 
@@ -55,9 +66,21 @@ struct Loader {
     }
   }
 
+  static __device__ __forceinline__ void prefetch_offsets_and_maps(typename Traits::Entry const& entry,
+                                                                   int warp) {
+    OperandRoutes const routes = loads_weights(warp) ? entry.b_routes : entry.a_routes;
+    OperandMaps const& maps = loads_weights(warp) ? entry.b_maps : entry.a_maps;
+    if (warp % 2 ? routes.scales.by_tma : routes.data.by_tma)
+      cute::prefetch_tma_descriptor(warp % 2 ? &maps.scales : &maps.data);
+    prefetch_to_l2(entry.arguments.offsets);
+  }
+
   template <bool WithCopies>
   static __device__ __forceinline__ void fill(Params const& params, Shared& shared, Tile const& tile,
-                                              TmaBox const& box, Cursor<Traits::kStages>& cursor) {
+                                              TmaBox const& box, int warp, Cursor<Traits::kStages>& cursor) {
+    // Weights pass through the L2 once, and should not push out A or the workspace, which are read again.
+    using Hint = cute::TMA::CacheHintSm90;
+    Hint const hint = loads_weights(warp) ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
 #pragma unroll 1
     for (int k_tile = tile.k_begin; k_tile < tile.k_end; ++k_tile, cursor.advance()) {
       auto& stage = shared.stage(cursor.stage);
@@ -65,7 +88,7 @@ struct Loader {
       shared.loaded.wait_empty(cursor);
       if (cute::elect_one_sync()) {
         full.arrive_and_expect_tx(box.bytes);
-        if (!WithCopies || box.bytes) box.load(stage.a, full, k_tile);
+        if (!WithCopies || box.bytes) box.load(stage.a, full, k_tile, hint);
       }
       if constexpr (WithCopies) {
         B::copy_the_rest(stage.b, params.b(tile), k_tile);

@@ -9,10 +9,6 @@
 
 namespace cutjit::hopper {
 
-// CuTe's wgmma atoms, the narrowest first. The last is as wide as the tile's M.
-template <class... Mmas>
-struct Instructions {};
-
 template <class Traits>
 class Mainloop {
   using Params = typename Traits::Params;
@@ -31,15 +27,12 @@ class Mainloop {
   }
 
  private:
-  template <class Mma>
-  static constexpr int kWidth = 2 * std::extent_v<typename Mma::CRegisters>;
-
-  // A group's ragged last tile takes the first instruction that is wide enough for it.
+  // A tile takes the first instruction that is wide enough for it.
   template <class Mma, class... Wider>
   __device__ __forceinline__ void run_narrowest(Instructions<Mma, Wider...>, Params const& params,
                                                 Shared& shared, Tile const& tile, Accumulators& sums) {
     if constexpr (sizeof...(Wider) > 0) {
-      if (tile.row_end - tile.row > kWidth<Mma>)
+      if (tile.row_end - tile.row > kMmaWidth<Mma>)
         return run_narrowest(Instructions<Wider...>{}, params, shared, tile, sums);
     }
     run_with<Mma>(params, shared, tile, sums);
@@ -56,14 +49,16 @@ class Mainloop {
     WeightFragment<Traits> weights(params.b(tile));
     uint32_t operands[2][kBatchUnits][2][4];
     int previous_stage = 0;
+    int const k_begin = tile.k_begin, k_end = tile.k_end;
     bool const has_copies = !kHasExpander && !params.all_by_tma;
-    int weights_stage = read_weights(shared, weights, tile.k_begin, has_copies);
+    read_weights(shared, weights, k_begin, has_copies);
+    uint32_t const first_tokens = units_of(kHasExpander ? shared.expanded_stage(0) : shared.stage(0).a);
     pin(sums);
 #pragma unroll 1
-    for (int k_tile = tile.k_begin; k_tile < tile.k_end; ++k_tile) {
+    for (int k_tile = k_begin; k_tile < k_end; ++k_tile) {
       weights.convert_scales(k_tile);
-      uint64_t const tokens =
-          describe(kHasExpander ? shared.expanded_stage(tokens_.stage) : shared.stage(tokens_.stage).a);
+      uint64_t tokens = describe(first_tokens + tokens_.stage * kTokenStageUnits);
+      asm("" : "+l"(tokens));  // Or the compiler builds each step's descriptor from its two halves.
 #pragma unroll
       for (int batch = 0; batch < kBatches; ++batch) {
 #pragma unroll
@@ -81,17 +76,18 @@ class Mainloop {
         for (int i = 0; i < 2 * kBatchUnits; ++i) {
           int const unit = batch * kBatchUnits + i / 2, step = unit / kSlabs * 2 + i % 2;
           multiply<Mma>(operands[batch % 2][i / 2][i % 2], tokens + step_offset(step), sums[unit % kSlabs],
-                        std::make_index_sequence<kWidth<Mma> / 2>{});
+                        std::make_index_sequence<kMmaWidth<Mma> / 2>{});
         }
         cute::warpgroup_commit_batch();
 
         // All words are decoded, so their loads are complete and the next K tile's can take their registers.
         if (batch == kBatches - 1) {
-          if constexpr (kHasExpander) shared.loaded.release(weights_stage);
-          if (k_tile + 1 < tile.k_end) weights_stage = read_weights(shared, weights, k_tile + 1, has_copies);
+          if constexpr (kHasExpander) shared.loaded.release(weights_.stage);
+          weights_.advance();
+          if (k_tile + 1 < k_end) read_weights(shared, weights, k_tile + 1, has_copies);
         }
         cute::warpgroup_wait<1>();
-        if (batch == 0) release_tokens(shared, previous_stage, k_tile > tile.k_begin);
+        if (batch == 0) release_tokens(shared, previous_stage, k_tile > k_begin);
       }
       previous_stage = tokens_.stage;
       tokens_.advance();
@@ -101,26 +97,28 @@ class Mainloop {
     release_tokens(shared, previous_stage, true);
   }
 
-  // Returns the stage that it has started to read.
-  __device__ __forceinline__ int read_weights(Shared& shared, WeightFragment<Traits>& weights, int k_tile,
-                                              bool has_copies) {
-    int const stage = weights_.stage;
+  __device__ __forceinline__ void read_weights(Shared& shared, WeightFragment<Traits>& weights, int k_tile,
+                                               bool has_copies) {
     shared.loaded.wait_full(weights_);
-    weights.read(shared.stage(stage).b, k_tile);
+    weights.read(shared.stage(weights_.stage).b, k_tile);
     if (has_copies) cutlass::arch::fence_view_async_shared();  // wgmma is to read what cp.async wrote.
-    weights_.advance();
-    return stage;
   }
 
   static __device__ __forceinline__ void release_tokens(Shared& shared, int stage, bool really) {
     kHasExpander ? shared.expanded.release(stage, really) : shared.loaded.release(stage, really);
   }
 
-  // K-major with the 128-byte swizzle: eight rows take 1024 bytes. Descriptors count in 16 bytes.
-  static __device__ __forceinline__ uint64_t describe(uint8_t const* tokens) {
-    constexpr uint64_t kLayout =
-        uint64_t(cute::SM90::GMMA::LayoutType::B128) << 62 | uint64_t(1024 / 16) << 32 | 1 << 16;
-    return kLayout | (cute::cast_smem_ptr_to_uint(tokens) / 16 & 0x3FFF);
+  // Descriptors count in units of 16 bytes, within the block's own shared memory.
+  static constexpr uint32_t kTokenStageUnits =
+      (kHasExpander ? Traits::Expanded::kBytes : sizeof(typename Traits::Stage)) / 16;
+
+  static __device__ __forceinline__ uint32_t units_of(uint8_t const* tokens) {
+    return cute::cast_smem_ptr_to_uint(tokens) / 16 & 0x3FFF;
+  }
+
+  // K-major with the 128-byte swizzle: eight rows take 1024 bytes, and the leading offset is not used.
+  static __device__ __forceinline__ uint64_t describe(uint32_t units) {
+    return uint64_t(cute::SM90::GMMA::LayoutType::B128) << 62 | uint64_t(1024 / 16) << 32 | units;
   }
 
   static __device__ constexpr uint32_t step_offset(int step) {

@@ -32,10 +32,11 @@ struct StagedOperand {
   // Swizzles repeat every 1024 bytes, and assume that a box starts at such a boundary.
   static constexpr int kBytes = ceil_div(Data::kBytes + Scales::kBytes, 1024) * 1024;
 
-  static Error plan(OperandRoutes& routes, OperandMaps& maps, Source const& source, int64_t batches) {
+  static Error plan(OperandRoutes& routes, OperandMaps& maps, Source const& source, int64_t batches,
+                    int data_box_rows = Data::Box::kRows) {
     routes = {};
     Error error = plan_route<typename Data::Box>(routes.data, maps.data, matrix<Data>(source),
-                                                 source.strides.data.batch, batches);
+                                                 source.strides.data.batch, batches, data_box_rows);
     if constexpr (kHasScales) {
       if (error) return error;
       error = plan_route<typename Scales::Box>(routes.scales, maps.scales, matrix<Scales>(source),

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <climits>
 
-#include "hopper_fp4/expansion.cuh"
+#include "hopper_fp4/token_fetch.cuh"
 
 namespace cutjit::hopper {
 
@@ -16,13 +16,12 @@ struct Prepass {
   static constexpr int kRows = 32, kRegisters = 48;
   static constexpr Grouping kGrouping = Config::kGrouping;
   using Expansion = TokenTraits<Config, kRows>;
-  using Stored = typename Expansion::Stored;
   using Expanded = typename Expansion::Expanded;
-  static constexpr int kSmemBytes = Stored::kBytes + Expanded::kBytes;
+  static constexpr int kSmemBytes = Expanded::kBytes;
   static constexpr int kTileBytes = kTileK * sizeof(typename Config::Element);
 
   struct Job : Call {
-    char* target;
+    uint4* target;
     int batches, row_tiles, k_tiles;
   };
   using Jobs = GroupList<kGrouping, Job>;
@@ -56,32 +55,40 @@ struct Prepass {
 
     Source source{job.arguments.a, problem.a, {}, m, int(problem.k), batch, first_row};
     ExpanderLane<kRows> const lane(threadIdx.x / kWarpThreads);
-    char* const target = job.target + ((int64_t(batch) * m + first_row) * job.k_tiles + k_tile) * kTileBytes;
+    TokenFetch<Expansion> const fetch(source, min(first_row + lane.row, m - 1),
+                                      k_tile * kTileK + 32 * lane.t);
     if constexpr (kGrouping != Grouping::kList) wait_for_previous_grid();
 
-    Stored::copy_the_rest(smem, source, k_tile);
+    auto values = fetch.load();
     if constexpr (kGrouping == Grouping::kOffsets) {
       if (problem.a.global_scale.batch) source.batch = group_of(job, first_row + lane.row);
     }
     TokenReader<Expansion> const reader(source, lane);
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    __syncthreads();
-    uint8_t* const expanded = smem + Stored::kBytes;
-    expand(reader, lane, smem, k_tile, expanded);
+    if constexpr (kIsQuantized<typename Config::Tokens>) values = reader.rounded(values, 0);
+    expand_pass(reader, lane, values, 0, smem);
 
     // Each warp stores the rows that it expanded, 256 bytes of two at a time.
     __syncwarp();
-    int const chunk = threadIdx.x % 16;
+    int const chunk = threadIdx.x % 16, row = lane.warp_row + threadIdx.x % kWarpThreads / 16;
+    int64_t const row_chunks = int64_t(job.k_tiles) * 16;
+    uint4* const target =
+        job.target + (int64_t(batch) * m + first_row + row) * row_chunks + k_tile * 16 + chunk;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      int const row = lane.warp_row + 2 * i + threadIdx.x % kWarpThreads / 16;
-      uint4 const values = *reinterpret_cast<uint4 const*>(expanded + Expanded::chunk_offset(row, chunk));
-      if (first_row + row < m)
-        reinterpret_cast<uint4*>(target + int64_t(row) * job.k_tiles * kTileBytes)[chunk] = values;
+    for (int i = 0; i < 8; i += 2) {
+      uint4 const piece = *reinterpret_cast<uint4 const*>(smem + Expanded::chunk_offset(row + i, chunk));
+      store_if(first_row + row + i < m, target + i * row_chunks, piece);
     }
   }
 
  private:
+  // Predicated by hand: the compiler would branch around each store, its address and its load.
+  static __device__ __forceinline__ void store_if(bool really, uint4* address, uint4 value) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(address),
+        "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(uint32_t(really))
+        : "memory");
+  }
+
   // The last group, for a row past all of them.
   static __device__ __forceinline__ int group_of(Call const& call, int row) {
     int low = 0, high = call.problem.batch - 1;
@@ -112,7 +119,7 @@ Error launch_prepass(Problem const* problems, Arguments const* arguments, int co
   Error const error = jobs.fill(count, table, stream, [&](int i, typename Pass::Job& job) -> Error {
     Problem const& problem = problems[i];
     job = {{problem, arguments[i]},
-           expanded,
+           reinterpret_cast<uint4*>(expanded),
            Pass::batches_of(problem),
            ceil_div<int>(problem.m, Pass::kRows),
            ceil_div<int>(problem.k, kTileK)};

@@ -1,8 +1,8 @@
 // Sums a tile over the blocks of a cluster that split K, through distributed shared memory.
 //
 // Block r owns chunks r, r + kSplitK, ... of the tile's tokens. Every lane sends its sums to the lane in its
-// own place in the owner, which adds them in the order of the ranks: no atomics, and the same bits every
-// time.
+// own place in the owner, which adds them to its own in the order of the ranks: no atomics, and the same bits
+// every time.
 #pragma once
 
 #include <cute/arch/cluster_sm90.hpp>
@@ -17,58 +17,68 @@ struct Reduction {
   static constexpr int kSplitK = Traits::kSplitK, kSlabs = Traits::kSlabs,
                        kOwnedChunks = Traits::kOwnedChunks;
 
-  // By all consumers. The other roles have exited or will, which a cluster barrier takes for arriving.
-  static __device__ __forceinline__ void run(Shared& shared, float const (&sums)[kSlabs][4 * Traits::kChunks],
+  // By all threads, once the block's barriers are initialised. Nothing may be sent to a block before it has
+  // started, or while its inbox still holds stages: the cluster's barrier marks whichever is the later.
+  static __device__ __forceinline__ void start() {
+    if constexpr (kSplitK > 1 && Traits::kHasOwnInbox) cute::cluster_arrive_relaxed();
+  }
+
+  // By the other roles, as they end. Without an inbox of its own, the barrier takes their exit for arriving.
+  static __device__ __forceinline__ void leave() {
+    if constexpr (kSplitK > 1 && Traits::kHasOwnInbox) cute::cluster_wait();
+  }
+
+  // By all consumers.
+  static __device__ __forceinline__ void run(Shared& shared, Tile const& tile,
+                                             float const (&sums)[kSlabs][4 * Traits::kChunks],
                                              float (&owned)[kSlabs][4 * kOwnedChunks]) {
+    int const chunks = ceil_div(tile.row_end - tile.row, 8);
     if (threadIdx.x == 0) {
-      int const owned_chunks = (Traits::kChunks - rank() + kSplitK - 1) / kSplitK;
+      int const owned_chunks = (chunks - rank() + kSplitK - 1) / kSplitK;
       shared.partials_arrived.arrive_and_expect_tx((kSplitK - 1) * owned_chunks * kSlabs *
                                                    Traits::kConsumerThreads * sizeof(float4));
     }
-    // The partial sums take the place of the stages, which every block must have done with.
-    cute::cluster_arrive_relaxed();
+    if constexpr (!Traits::kHasOwnInbox) cute::cluster_arrive_relaxed();
     cute::cluster_wait();
 #pragma unroll
     for (int chunk = 0; chunk < Traits::kChunks; ++chunk) {
+      int const owner = chunk % kSplitK, sender = rank() - (rank() > owner);
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         float const* const part = &sums[slab][4 * chunk];
-        send({part[0], part[1], part[2], part[3]}, slot(shared, rank(), chunk / kSplitK, slab),
-             shared.partials_arrived, chunk % kSplitK);
+        send(owner != rank() && chunk < chunks, {part[0], part[1], part[2], part[3]},
+             slot(shared, sender, chunk / kSplitK, slab), shared.partials_arrived, owner);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (owner == 0 || owner == rank()) owned[slab][chunk / kSplitK * 4 + i] = part[i];
+        }
       }
     }
     shared.partials_arrived.wait(0);
 #pragma unroll
-    for (int chunk = 0; chunk < kOwnedChunks; ++chunk) {
+    for (int i = 0; i < kOwnedChunks * kSlabs; ++i) {
+      float* const total = &owned[i % kSlabs][i / kSlabs * 4];
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        float4 total = slot(shared, 0, chunk, slab);
-#pragma unroll
-        for (int sender = 1; sender < kSplitK; ++sender) {
-          float4 const part = slot(shared, sender, chunk, slab);
-          total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
-        }
-        float* const result = &owned[slab][4 * chunk];
-        result[0] = total.x, result[1] = total.y, result[2] = total.z, result[3] = total.w;
+      for (int sender = 0; sender < kSplitK - 1; ++sender) {
+        float4 const part = slot(shared, sender, i / kSlabs, i % kSlabs);
+        total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
       }
     }
   }
 
+ private:
   static __device__ __forceinline__ int rank() { return blockIdx.x % kSplitK; }
 
- private:
+  // `sender` counts the other blocks.
   static __device__ __forceinline__ float4& slot(Shared& shared, int sender, int chunk, int slab) {
     int const index =
         ((sender * kOwnedChunks + chunk) * kSlabs + slab) * Traits::kConsumerThreads + threadIdx.x;
-    return reinterpret_cast<float4*>(shared.buffers)[index];
+    return reinterpret_cast<float4*>(shared.buffers + Traits::kInboxOffset)[index];
   }
 
-  static __device__ __forceinline__ void send(float4 part, float4& slot, TransactionBarrier& arrived,
-                                              int owner) {
-    if (owner == rank()) {
-      slot = part;
-      return;
-    }
+  static __device__ __forceinline__ void send(bool really, float4 part, float4& slot,
+                                              TransactionBarrier& arrived, int owner) {
+    if (!really) return;
     auto const remote = [owner](void const* local) {
       return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), owner);
     };

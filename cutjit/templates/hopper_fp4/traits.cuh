@@ -3,9 +3,9 @@
 // The kernel computes D transposed. B, the weights, is decoded in registers and is wgmma's 64-row operand; A,
 // the tokens, is wgmma's shared-memory operand, whose narrow widths suit a small M. Warpgroups have roles:
 //
-//   loader     copies both operands, as they are stored, into the ring of `stages`;
+//   loader     finds the block's tiles, and copies both operands, as stored, into the ring of `stages`;
 //   expander   turns a stage's A into 16-bit values, in the order of K in which B decodes, in a second ring;
-//   consumers  decode B, multiply, sum over the cluster if it splits K, and run the epilogue.
+//   consumers  decode B, multiply, sum with the blocks that share the tile, and run the epilogue.
 //
 // While wgmma runs, an SM issues only about one other instruction in three cycles, so every instruction saved
 // counts. With more than a few tokens it pays to expand A once, in a kernel before this one (prepass.cuh),
@@ -13,8 +13,9 @@
 #pragma once
 
 #include "common/round.cuh"
+#include "hopper_fp4/handover.cuh"
 #include "hopper_fp4/operand.cuh"
-#include "hopper_fp4/scheduler.cuh"
+#include "hopper_fp4/tile_queue.cuh"
 
 namespace cutjit::hopper {
 
@@ -26,6 +27,11 @@ struct WideTokens {};  // In the type that is multiplied.
 
 template <class Source, ScaleRounding Rounding>
 struct QuantizedTokens {};  // Of type Source, to be rounded to B's format.
+
+template <class Tokens>
+constexpr bool kIsQuantized = false;
+template <class Source, ScaleRounding Rounding>
+constexpr bool kIsQuantized<QuantizedTokens<Source, Rounding>> = true;
 
 template <class Tokens, class Format, int Rows, int RowStep>
 struct StagedTokens : StagedOperand<WideData<Rows>, NoScales> {};
@@ -54,6 +60,8 @@ struct Traits : Config {
 
   static constexpr bool kPrepared = std::is_same_v<WeightLayout, Prepared>;
   static constexpr bool kHasExpander = !kPrepared && !Config::kHasPrepass;
+
+  static_assert(!(kHasExpander && Config::Mmas::kHasChoice), "the expander takes tiles of one height");
 
   using Decoder = cutjit::Decoder<Format, Element>;
   using Expansion = TokenTraits<Config, kTileM>;
@@ -99,6 +107,7 @@ struct Traits : Config {
 
   struct Params {
     bool all_by_tma;
+    Handover<Config> handover;
     GroupList<kGrouping, Entry> calls;
 
     __device__ __forceinline__ Source a(Tile const& tile) const {
@@ -115,15 +124,16 @@ struct Traits : Config {
   };
 
   static constexpr int kPipelineBytes = kStages * sizeof(Stage) + kExpandedStages * Expanded::kBytes;
-  static constexpr int kPartialsBytes =
-      kSplitK > 1 ? kSplitK * kOwnedChunks * kSlabs * kConsumerThreads * 16 : 0;
+  // Where the cluster's other blocks put their sums: after the rings if there is room, else in their place.
+  static constexpr int kInboxBytes = (kSplitK - 1) * kOwnedChunks * kSlabs * kConsumerThreads * 16;
+  static constexpr int kInboxOffset = Config::kHasOwnInbox ? kPipelineBytes : 0;
 
   struct Shared {
-    // The two rings; after the mainloop, the partial sums of the cluster.
-    uint8_t buffers[kPipelineBytes > kPartialsBytes ? kPipelineBytes : kPartialsBytes];
+    uint8_t buffers[std::max(kPipelineBytes, kInboxOffset + kInboxBytes)];
     Ring<kStages> loaded;
     Ring<kHasExpander ? kExpandedStages : 1> expanded;
     TransactionBarrier partials_arrived;
+    TileQueue queue;
 
     __device__ __forceinline__ Stage& stage(int index) { return reinterpret_cast<Stage*>(buffers)[index]; }
     __device__ __forceinline__ uint8_t* expanded_stage(int index) {

@@ -19,28 +19,35 @@ class WeightFragment {
   __device__ __forceinline__ explicit WeightFragment(Source const& source)
       : finder_(B::scale_finder(source)),
         whole_k_tiles_(source.k / kTileK),
-        tail_mask_(valid_scales_mask(source.k % kTileK / kBlock - column())) {}
+        tail_mask_(kept(valid_scales_mask(source.k % kTileK / kBlock - column()))) {
+    int const lane = threadIdx.x % kWarpThreads;
+    LaneRows<Traits> const rows(lane / 4), matrix_rows(lane % 8);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      data_offsets_[half] = kept(kPrepared ? B::Data::lane_offset(matrix_rows(0, half), lane / 8)
+                                           : B::Data::lane_offset(rows(0, half), lane % 4));
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab)
+        scale_offsets_[slab][half] = kept(finder_.row(rows(slab, half)) + finder_.column(0, column()));
+    }
+  }
 
   // Only starts the reads, so that their latency passes while the caller waits for its wgmmas.
   __device__ __forceinline__ void read(uint8_t const* stage, int k_tile) {
-    int const lane = threadIdx.x % kWarpThreads;
-    LaneRows<Traits> const rows(lane / 4), matrix_rows(lane % 8);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        uint8_t const* const scales = stage + B::kScalesOffset + finder_.row(rows(slab, half));
-        scales_[slab][half] = read_scales<typename B::Scales, kScales>(scales, finder_, k_tile, column());
+        uint8_t const* const scales = stage + B::kScalesOffset + scale_offsets_[slab][half];
+        scales_[slab][half] = read_scales<typename B::Scales, kScales>(scales, finder_, k_tile, 0);
 
         uint32_t (&words)[kLaneWords] = words_[slab][half];
-        uint8_t const* const data = stage + slab * 16 * kTileK / 2;
+        uint8_t const* const data = stage + slab * 16 * kTileK / 2 + data_offsets_[half];
         if constexpr (kPrepared) {
-          auto const* row = data + B::Data::lane_offset(matrix_rows(0, half), lane / 8);
-          cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<cute::uint128_t const*>(row), words[0], words[1],
+          cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<cute::uint128_t const*>(data), words[0], words[1],
                                         words[2], words[3]);
         } else {
-          uint4 const all =
-              *reinterpret_cast<uint4 const*>(data + B::Data::lane_offset(rows(0, half), lane % 4));
+          uint4 const all = *reinterpret_cast<uint4 const*>(data);
           words[0] = all.x, words[1] = all.y, words[2] = all.z, words[3] = all.w;
         }
       }
@@ -76,9 +83,12 @@ class WeightFragment {
  private:
   static __device__ __forceinline__ int column() { return threadIdx.x % 4 * kScales; }
 
+  // A shuffle from a lane to itself makes ptxas keep the value, where it would compute it for every K tile.
+  static __device__ __forceinline__ uint32_t kept(uint32_t value) { return __shfl_xor_sync(~0u, value, 0); }
+
   typename B::Scales::Finder finder_;
   int whole_k_tiles_;
-  uint32_t tail_mask_;
+  uint32_t tail_mask_, data_offsets_[2], scale_offsets_[kSlabs][2];
   uint32_t words_[kSlabs][2][kLaneWords];
   uint32_t scales_[kSlabs][2];
 };

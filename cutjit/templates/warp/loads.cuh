@@ -6,6 +6,8 @@
 
 #include <cstdint>
 
+#include "common/memory.cuh"
+
 namespace cutjit::warp {
 
 // For data that the block reads once, which would only push the rest out of L1. Memory is asked for the whole
@@ -43,10 +45,5 @@ __device__ __forceinline__ uint32_t load_word(void const* address) {
 // How much a grid prefetches before the wait for the previous one: about what memory delivers in the gap
 // between the two. More only delays the first loads, which queue behind it. From gemv on an H100.
 inline constexpr int kPrefetchBytes = 2 << 20;
-
-// Allowed before the wait for the previous grid: that grid's writes go through the same L2.
-__device__ __forceinline__ void prefetch_to_l2(void const* address) {
-  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
-}
 
 }  // namespace cutjit::warp

@@ -3,7 +3,7 @@
 
 #include "common/group_list.cuh"
 #include "common/inline_epilogue.cuh"
-#include "common/output.cuh"
+#include "common/memory.cuh"
 
 namespace cutjit::warp {
 

@@ -78,9 +78,8 @@ struct Product {
     if constexpr (kPrepared) {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        uint32_t pairs[4];
-        decode<WeightDecoder>(piece.words[j], multiplier, multiplier, pairs);
-        octet.pairs[j] = pairs[index];
+        auto const pair = unpack_one<typename WeightDecoder::Pair>(piece.words[j], index);
+        octet.pairs[j] = WeightDecoder::scale(pair, multiplier);
       }
     } else {
       decode<WeightDecoder>(piece.words[index], multiplier, multiplier, octet.pairs);

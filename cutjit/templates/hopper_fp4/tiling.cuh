@@ -1,0 +1,175 @@
+// Cuts the output into tiles and numbers them, within a problem and across groups.
+#pragma once
+
+#include "common/group_list.cuh"
+#include "hopper_fp4/stored.cuh"
+
+namespace cutjit::hopper {
+
+template <class Mma>
+constexpr int kMmaWidth = 2 * std::extent_v<typename Mma::CRegisters>;
+
+// CuTe's wgmma atoms, the narrowest first. The last is as wide as the config's tile.
+template <class... Mmas>
+struct Instructions {
+  static constexpr bool kHasChoice = sizeof...(Mmas) > 1;
+
+  // The narrowest width with which so many tiles cover the rows.
+  static __host__ __device__ __forceinline__ int fitted_width(uint32_t rows, uint32_t tiles) {
+    uint32_t width = 0;
+    ((width = width && width * tiles >= rows ? width : kMmaWidth<Mmas>), ...);
+    return width;
+  }
+};
+
+struct Tile {
+  int group;           // Which of a list's calls.
+  int batch;           // Or, with offsets, the group.
+  int row, row_end;    // Its rows of A and D.
+  int column;          // Its first row of B, which is its first column of D.
+  int k_begin, k_end;  // This block's share of the K tiles.
+  bool hands_over;     // With stream-K, whether another block finishes the tile.
+  int helpers;         // If not, how many blocks hand their sums to this one.
+};
+
+// The tiles of one problem or group. Its rows are shared evenly among as few tiles as hold them: 160 rows
+// take less time as 80 + 80 than as 128 + 32, since a narrow tile has as many weights to decode.
+template <class Traits>
+class Tiling {
+  static constexpr Grouping kGrouping = Traits::kGrouping;
+  static constexpr int kTileM = Traits::kTileM, kTileN = Traits::kTileN;
+  // Tiles run down bands of this many tile rows, so that a wave's operands fit in L2.
+  static constexpr uint32_t kBandTiles = 8;
+
+ public:
+  using Calls = GroupList<kGrouping, typename Traits::Entry>;
+
+  // Exact, except with offsets, which the host cannot see: each group may then end in a ragged tile.
+  static int64_t most_tiles(Problem const* problems, int count) {
+    int64_t tiles = 0;
+    for (Problem const* p = problems; p != problems + count; ++p) {
+      int64_t const ragged = p->batch < p->m ? p->batch : p->m;
+      int64_t const tile_rows = kGrouping == Grouping::kOffsets ? ragged + (p->m - ragged) / kTileM
+                                                                : ceil_div<int64_t>(p->m, kTileM) * p->batch;
+      tiles += tile_rows * ceil_div<int64_t>(p->n, kTileN);
+    }
+    return tiles;
+  }
+
+  static __device__ __forceinline__ int groups(Calls const& calls) {
+    if constexpr (kGrouping == Grouping::kList) return calls.count;
+    return kGrouping == Grouping::kOffsets ? calls[0].problem.batch : 1;
+  }
+
+  // Offsets are clamped, so that no values of theirs lead outside the operands.
+  __device__ __forceinline__ Tiling(Calls const& calls, int group)
+      : call_(calls[group]), group_(group), row_end_(call_.problem.m) {
+    if constexpr (kGrouping == Grouping::kOffsets) {
+      if (group > 0) row_ = min(max(call_.arguments.offsets[group - 1], 0), row_end_);
+      row_end_ = max(min(call_.arguments.offsets[group], row_end_), row_);
+    }
+  }
+
+  __device__ __forceinline__ uint32_t tiles() const { return rows() * columns() * batches(); }
+  __device__ __forceinline__ uint32_t k_tiles() const { return ceil_div<uint32_t>(call_.problem.k, kTileK); }
+  __device__ __forceinline__ int height() const {
+    return Traits::Mmas::fitted_width(row_end_ - row_, rows());
+  }
+
+  // Sets all of `tile` but its share of K.
+  __device__ __forceinline__ void place(uint32_t index, Tile& tile) const {
+    tile.group = kGrouping == Grouping::kList ? group_ : 0;
+    tile.batch = kGrouping == Grouping::kOffsets ? group_ : 0;
+    // Divisions are slow enough to show in a short kernel's time, and one row of tiles needs none.
+    if (batches() > 1) {
+      tile.batch = index / (rows() * columns());
+      index %= rows() * columns();
+    }
+    uint32_t row = 0, column = index;
+    if (rows() > 1) {
+      uint32_t const band = index / kBandTiles / columns() * kBandTiles;
+      uint32_t const band_rows = min(kBandTiles, rows() - band);
+      index -= band * columns();
+      row = band + index % band_rows;
+      column = index / band_rows;
+    }
+    tile.row = row_ + row * height();
+    tile.row_end = min(tile.row + height(), row_end_);
+    tile.column = column * kTileN;
+  }
+
+ private:
+  __device__ __forceinline__ uint32_t rows() const { return ceil_div<uint32_t>(row_end_ - row_, kTileM); }
+  __device__ __forceinline__ uint32_t columns() const { return ceil_div<uint32_t>(call_.problem.n, kTileN); }
+  __device__ __forceinline__ uint32_t batches() const {
+    return kGrouping == Grouping::kOffsets ? 1 : call_.problem.batch;
+  }
+
+  Call const& call_;
+  int group_, row_ = 0, row_end_;
+};
+
+// The groups laid end to end, each as long as `Measure::length` says of its tiling. A warp's lanes sum up 32
+// groups at a time.
+template <class Traits, class Measure, Grouping = Traits::kGrouping>
+class GroupLine {
+  using Tiling = hopper::Tiling<Traits>;
+  using Calls = typename Tiling::Calls;
+  using Length = typename Measure::Length;
+  static constexpr uint32_t kAllLanes = ~0u;
+
+ public:
+  __device__ __forceinline__ Length length(Calls const& calls) const {
+    Length total = 0;
+    for (int first = 0; first < Tiling::groups(calls); first += kWarpThreads)
+      total += own_length(calls, first);
+#pragma unroll
+    for (int step = 1; step < kWarpThreads; step *= 2) total += __shfl_xor_sync(kAllLanes, total, step);
+    return total;
+  }
+
+  // The group at `position`, which is made relative to it; or -1 past the end. Positions may only grow.
+  __device__ __forceinline__ int find(Calls const& calls, Length& position) {
+    for (; first_group_ < Tiling::groups(calls); first_group_ += kWarpThreads) {
+      Length const own = own_length(calls, first_group_);
+      Length end = own;
+#pragma unroll
+      for (int step = 1; step < kWarpThreads; step *= 2) {
+        Length const earlier = __shfl_up_sync(kAllLanes, end, step);
+        if (lane() >= step) end += earlier;
+      }
+      end += passed_;
+      if (uint32_t const beyond = __ballot_sync(kAllLanes, position < end)) {
+        int const holder = __ffs(beyond) - 1;
+        position -= __shfl_sync(kAllLanes, end - own, holder);
+        return first_group_ + holder;
+      }
+      passed_ = __shfl_sync(kAllLanes, end, kWarpThreads - 1);
+    }
+    return -1;
+  }
+
+ private:
+  static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpThreads; }
+
+  static __device__ __forceinline__ Length own_length(Calls const& calls, int first_group) {
+    int const group = first_group + lane();
+    return group < Tiling::groups(calls) ? Measure::length(Tiling(calls, group)) : 0;
+  }
+
+  int first_group_ = 0;
+  Length passed_ = 0;
+};
+
+template <class Traits, class Measure>
+struct GroupLine<Traits, Measure, Grouping::kNone> {
+  using Calls = typename Tiling<Traits>::Calls;
+  using Length = typename Measure::Length;
+
+  __device__ __forceinline__ Length length(Calls const& calls) const { return Measure::length({calls, 0}); }
+  __device__ __forceinline__ int find(Calls const& calls, Length position) const {
+    return position < length(calls) ? 0 : -1;
+  }
+};
+
+}  // namespace cutjit::hopper
