@@ -17,7 +17,7 @@ from cutjit.codegen.gpus import GPUS, Gpu, read_gpu_name, usual_gpus
 from cutjit.codegen.legality import Resolved, resolve
 from cutjit.codegen.spelling import quoted
 from cutjit.errors import ConfigError
-from cutjit.runtime import devices, tuning_results
+from cutjit.runtime import devices, repertoire, tuning_results
 from cutjit.runtime.fit import Fit, Placement, dense_placement, fit, fit_us
 from cutjit.runtime.kernel import ConfigLike, Kernel
 
@@ -125,18 +125,43 @@ def _for_gpu(config: KernelConfig, gpu: Gpu) -> KernelConfig:
     return described(config if config.arch else unchecked_replace(config, arch=gpu.arch))
 
 
+@functools.lru_cache(maxsize=1024)
+def _repertoire(stored: KernelConfig, layer: Shape, gpu: Gpu) -> tuple[Resolved, ...]:
+    """The part of the shortlist that serves a layer, which is a shape whose M is ignored."""
+    kernels = shortlist.shortlist(stored)
+    shapes = (dataclasses.replace(layer, m=rows * layer.groups) for rows in repertoire.SAMPLED_ROWS)
+    rankings = [weigh(kernels, stored, shape, gpu, dense_placement(stored, shape)) for shape in shapes]
+    # Kernels go by their numbers, as configs are slow to hash.
+    numbers = {id(resolved): number for number, resolved in enumerate(kernels)}
+    candidates = {numbers[id(each.resolved)]: each for ranking in rankings for each in ranking}
+    kept = repertoire.thin_out(
+        [[(numbers[id(each.resolved)], each.estimate_us) for each in ranking] for ranking in rankings],
+        {number: set(each.builds) for number, each in candidates.items()},
+    )
+    return tuple(kernels[number] for number in sorted(kept))
+
+
+def _untuned(stored: KernelConfig, shape: Shape, gpu: Gpu, placement: Placement) -> list[Candidate]:
+    kernels = shortlist.shortlist(stored)
+    if len(kernels) > 1 and stored.op in ("gemm", "grouped_gemm"):
+        few = _repertoire(stored, dataclasses.replace(shape, m=0), gpu)
+        if ranking := weigh(few, stored, shape, gpu, placement):
+            return ranking
+    return weigh(kernels, stored, shape, gpu, placement)
+
+
 def rank(config: KernelConfig, shape: Shape, gpu: Gpu) -> list[Candidate]:
-    """The shortlisted kernels that can compute a shape, the fastest first.
+    """The kernels that selection weighs for a shape, the fastest first.
 
     The config's layouts say how the operands are stored, and its other fields are fixed. The operands are
     taken to be contiguous.
     """
     stored = _for_gpu(config, gpu)
-    return weigh(shortlist.shortlist(stored), stored, shape, gpu, dense_placement(stored, shape))
+    return _untuned(stored, shape, gpu, dense_placement(stored, shape))
 
 
 def refusals(config: KernelConfig, shape: Shape) -> list[tuple[KernelConfig, str]]:
-    """The shortlisted kernels that `rank` leaves out, and why."""
+    """The shortlisted kernels that cannot compute a shape, and why."""
     reasons = ((each, shortlist.refusal(each, shape)) for each in shortlist.shortlist(described(config)))
     return [(resolved.requested, why) for resolved, why in reasons if why]
 
@@ -153,7 +178,7 @@ def best(
         tuned = tuning_results.winner(stored, dataclasses.replace(shape, m=bucket(shape.m)), gpu)
         if tuned and (winner := best(stored, shape, gpu, placement, shortlist.shortlist(tuned))):
             return winner
-        among = shortlist.shortlist(stored)
+        return next(iter(_untuned(stored, shape, gpu, placement)), None)
     return next(iter(weigh(among, stored, shape, gpu, placement)), None)
 
 

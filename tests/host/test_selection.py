@@ -10,7 +10,7 @@ import cutjit
 from cutjit import ConfigError, KernelConfig, LaunchError
 from cutjit.codegen.family import Shape
 from cutjit.codegen.gpus import ARCHS, GPUS, usual_gpus
-from cutjit.runtime import devices, selection
+from cutjit.runtime import devices, repertoire, selection
 
 W4A16 = KernelConfig(op="gemm", a="bfloat16", b="nvfp4", arch="sm_90a")
 H100 = GPUS["H100-SXM"]
@@ -106,12 +106,28 @@ def test_a_layout_that_the_best_family_cannot_read_is_converted():
     assert converter.config.a_scale_layout == "row_major"
 
 
-def test_the_buckets_of_m_meet_every_choice_and_a_layer_needs_few_builds():
+def test_the_buckets_of_m_meet_every_choice():
     def choices(ms):
         return {selection.choose(W4A16, Shape(m, 4096, 4096), H100).resolved for m in ms}
 
     assert choices(selection.m_buckets(3, 300)) == choices(range(3, 301))
-    assert len(choices(selection.m_buckets(1, 8192))) <= 12
+
+
+@pytest.mark.parametrize(("n", "k"), [(512, 7168), (1024, 4096), (3072, 768), (4096, 14336), (28672, 4096)])
+@pytest.mark.parametrize("fields", [{}, {"a": "nvfp4"}, {"quantize_a": True}, {"b": "bfloat16"}], ids=str)
+def test_a_layer_needs_at_most_twelve_builds(fields, n, k):
+    chosen = (
+        selection.choose(W4A16.replace(**fields), Shape(m, n, k), H100) for m in selection.m_buckets(1, 8192)
+    )
+    assert 2 <= len({build for each in chosen for build in each.builds}) <= 12
+
+
+def test_thinning_out_keeps_the_kernels_that_would_be_missed_most():
+    # Kernel i wins once, by a margin that grows with i. Kernel 20 never wins, and 21 has no rival.
+    rankings = [[(i, 1.0), (20, 1.01 + i / 100), *((j, 5.0) for j in range(20) if j != i)] for i in range(20)]
+    rankings.append([(21, 9.0)])
+    kept = repertoire.thin_out(rankings, {i: {i} for i in range(22)})
+    assert len(kept) == 12 and {21, 19, 18} <= kept
 
 
 @pytest.mark.parametrize(
