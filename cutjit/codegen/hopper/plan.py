@@ -73,15 +73,11 @@ class Plan:
         tile_m, tile_n, _ = config.tile
         block = BLOCK_FORMATS[config.b].block
         has_prepass = config.schedule == "decode_prepass"
-
-        def stored_a_bytes(rows: int) -> int:
-            if not config.a_scale_layout:
-                return _wide_bytes(rows)
-            return _packed_bytes(
-                rows, 1 if config.grouping == "offsets" else rows, block, config.a_scale_layout
-            )
-
-        a_bytes = _wide_bytes(tile_m) if has_prepass else stored_a_bytes(tile_m)
+        if has_prepass or not config.a_scale_layout:
+            a_bytes = _wide_bytes(tile_m)
+        else:
+            row_step = 1 if config.grouping == "offsets" else tile_m
+            a_bytes = _packed_bytes(tile_m, row_step, block, config.a_scale_layout)
         prepass_bytes = has_prepass * (_wide_bytes(_PREPASS_ROWS) + KIB)
         b_bytes = _packed_bytes(tile_n, tile_n, block, config.b_scale_layout)
         # A third expanded stage covers the expander's latency where a K tile passes quickly.
@@ -121,15 +117,22 @@ class Plan:
         """Whether a block of the prepass, if there is one, can run beside the kernel."""
         return self.smem_bytes(stages) + self.prepass_bytes <= _CAPACITY_BYTES
 
-    def stage_counts(self) -> list[int]:
-        """Those that fit, the best first.
+    @property
+    def _enough_stages(self) -> int:
+        """As many as cover the memory's latency; from `benchmarks.cost_sweep` and its like on an H100.
 
-        More stages than it takes to cover the memory's latency make SMs queue behind each other's loads, so
-        that some finish late. From `benchmarks.cost_sweep` and its like on an H100.
+        With more, SMs queue behind each other's loads, so that some finish late.
         """
-        enough = 6 if self.tile_n == 64 else 5 if self.split_k == 1 or self.tile_m < 128 else 4
-        if self.tile_m <= 16 and (self.split_k > 2 if self.tile_n == 64 else self.split_k == 1):
-            enough = 4
+        is_narrow = self.tile_m <= 16
+        if self.tile_n == 64:
+            return 4 if is_narrow and self.split_k > 2 else 6
+        if self.split_k == 1:
+            return 4 if is_narrow else 5
+        return 4 if self.tile_m >= 128 else 5
+
+    def stage_counts(self) -> list[int]:
+        """Those that fit, the best first."""
+        enough = self._enough_stages
         counts = filter(self.fits, range(2, MAX_STAGES + 1))
         return sorted(
             counts,
