@@ -51,7 +51,10 @@ def test_the_default_stages_leave_room_for_the_prepass_unless_only_two_would(req
         plan = Plan.of(config)
         assert plan.prepass_bytes > 0
         needed_bytes = plan.smem_bytes(config.stages) + plan.prepass_bytes
-        assert needed_bytes <= SMEM_CAPACITY_BYTES["sm_90a"] or config.stages == 3
+        if config.tile == (256, 128, 128):
+            assert config.stages == 3
+        else:
+            assert needed_bytes <= SMEM_CAPACITY_BYTES["sm_90a"]
 
 
 def test_kernels_without_an_expander_carry_narrower_instructions():
@@ -63,4 +66,5 @@ def test_kernels_without_an_expander_carry_narrower_instructions():
 @pytest.mark.parametrize(("n", "clusters_of_three_fit"), [(39 * 128, True), (40 * 128, False)])
 def test_selection_keeps_clusters_within_one_wave(n, clusters_of_three_fit):
     kernel = cutjit.select(FP4, schedule="decode_prepass", tile=(128, 128, 128), m=128, n=n, k=16384)
-    assert (kernel.config.split_k == 3) == clusters_of_three_fit
+    sharing = kernel.config.split_k, kernel.config.tile_scheduler
+    assert sharing == ((3, None) if clusters_of_three_fit else (1, "stream_k"))

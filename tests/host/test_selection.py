@@ -113,7 +113,9 @@ def test_the_buckets_of_m_meet_every_choice():
     assert choices(selection.m_buckets(3, 300)) == choices(range(3, 301))
 
 
-@pytest.mark.parametrize(("n", "k"), [(512, 7168), (1024, 4096), (3072, 768), (4096, 14336), (28672, 4096)])
+@pytest.mark.parametrize(
+    ("n", "k"), [(512, 7168), (1024, 4096), (3072, 768), (4096, 4096), (4096, 14336), (28672, 4096)]
+)
 @pytest.mark.parametrize("fields", [{}, {"a": "nvfp4"}, {"quantize_a": True}, {"b": "bfloat16"}], ids=str)
 def test_a_layer_needs_at_most_twelve_builds(fields, n, k):
     chosen = (
