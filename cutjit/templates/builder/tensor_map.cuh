@@ -7,31 +7,16 @@
 
 #include <utility>
 
-#include "common/launch.cuh"
+#include "common/tensor_map.cuh"
 
 namespace cutjit::builder {
 namespace driver {
 
-using Encoder = decltype(&cuTensorMapEncodeTiled);
-
 inline thread_local Error pending_error = nullptr;
-
-inline Encoder find_encoder() {
-  void* function = nullptr;
-  to_error(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
-  return reinterpret_cast<Encoder>(function);
-}
 
 template <class... Args>
 CUresult call_cuTensorMapEncodeTiled(Args... args) {
-  static auto const encode = find_encoder();
-  CUresult result = encode ? encode(args...) : CUDA_ERROR_NOT_FOUND;
-  // A new thread has no context until the runtime gives it one.
-  if (int device; result == CUDA_ERROR_INVALID_CONTEXT && !to_error(cudaGetDevice(&device)) &&
-                  !to_error(cudaSetDevice(device))) {
-    result = encode(args...);
-  }
-  if (result != CUDA_SUCCESS) pending_error = "the driver could not describe an operand to TMA";
+  if (Error error = encode_tensor_map(args...)) pending_error = error;
   return CUDA_SUCCESS;
 }
 

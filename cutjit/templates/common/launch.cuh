@@ -39,7 +39,7 @@ inline Error to_error(cudaError_t status) {
 struct LaunchShape {
   dim3 grid;
   int threads;
-  int smem_bytes = 0;    // The same in every launch of a kernel.
+  int smem_bytes = 0;    // No more than at the kernel's first launch or `allow_smem`.
   int cluster = 1;       // Blocks along x; sm_90 and later.
   bool overlap = false;  // Programmatic dependent launch; sm_90 and later.
   // An SM changes its split of L1 and shared memory only when idle. A kernel that is to run beside one that

@@ -40,4 +40,11 @@ __host__ __device__ constexpr int64_t atom_row_bytes(int64_t columns) {
          Layout::kAtomRows;
 }
 
+// Where a row starts, in a matrix with so many columns of scales.
+template <class Layout>
+__host__ __device__ constexpr int64_t swizzled_row_offset(uint32_t row, int64_t columns) {
+  return row / Layout::kAtomRows * atom_row_bytes<Layout>(columns) +
+         Layout::row_offset(row % Layout::kAtomRows);
+}
+
 }  // namespace cutjit

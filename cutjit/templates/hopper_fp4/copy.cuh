@@ -2,13 +2,10 @@
 // by cp.async from all the loader's threads.
 #pragma once
 
-#include <cuda.h>
-#include <cudaTypedefs.h>
-
 #include <algorithm>
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "common/launch.cuh"
+#include "common/tensor_map.cuh"
 #include "hopper_fp4/pipeline.cuh"
 
 namespace cutjit::hopper {
@@ -47,16 +44,6 @@ struct Route {
   uint16_t box_rows;
 };
 
-// Through the runtime, so that the library does not link against the driver and loads without one.
-inline PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
-  static void* const function = [] {
-    void* found = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault);
-    return found;
-  }();
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
-
 // Encodes `map` if TMA can address the matrix.
 template <class Box>
 Error plan_route(Route& route, CUtensorMap& map, ByteMatrix const& matrix, int64_t batch_stride,
@@ -69,8 +56,6 @@ Error plan_route(Route& route, CUtensorMap& map, ByteMatrix const& matrix, int64
   if (!route.by_tma) return nullptr;
   route.box_rows = std::min(box_rows, matrix.rows);
 
-  auto const encode = tensor_map_encoder();
-  if (!encode) return "the CUDA driver has no cuTensorMapEncodeTiled";
   uint64_t const extents[] = {uint64_t(matrix.row_bytes / Box::kElementBytes), uint64_t(matrix.rows),
                               uint64_t(route.batched ? batches : 1)};
   uint32_t const box[] = {Box::kRowBytes / Box::kElementBytes, route.box_rows, 1}, steps[] = {1, 1, 1};
@@ -78,17 +63,9 @@ Error plan_route(Route& route, CUtensorMap& map, ByteMatrix const& matrix, int64
   auto const swizzle = !Box::kSwizzled        ? CU_TENSOR_MAP_SWIZZLE_NONE
                        : Box::kRowBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                               : CU_TENSOR_MAP_SWIZZLE_128B;
-  auto const attempt = [&] {
-    return encode(&map, type, 3, const_cast<char*>(matrix.base), extents, strides, box, steps,
-                  CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  };
-  CUresult status = attempt();
-  // A new thread has no context until the runtime gives it one.
-  if (int device; status == CUDA_ERROR_INVALID_CONTEXT && !to_error(cudaGetDevice(&device)) &&
-                  !to_error(cudaSetDevice(device)))
-    status = attempt();
-  return status == CUDA_SUCCESS ? nullptr : "cuTensorMapEncodeTiled refused an operand";
+  return encode_tensor_map(&map, type, 3, const_cast<char*>(matrix.base), extents, strides, box, steps,
+                           CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 // Where the boxes of successive K tiles start in a row: `step` apart, rounded down to a power of two.

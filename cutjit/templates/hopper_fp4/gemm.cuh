@@ -82,7 +82,7 @@ class Fp4Gemm {
   static int64_t resident_blocks(Problem const& problem) { return problem.sm_count * Config::kBlocksPerSm; }
 
   static size_t handover_bytes(Problem const& problem) {
-    size_t const bytes = Config::kStreamK ? Handover<Config>::workspace_bytes(resident_blocks(problem)) : 0;
+    size_t const bytes = Config::kStreamK ? Traits::Handover::workspace_bytes(resident_blocks(problem)) : 0;
     return ceil_div<size_t>(bytes, 256) * 256;
   }
 

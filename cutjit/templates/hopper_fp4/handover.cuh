@@ -14,13 +14,11 @@
 
 namespace cutjit::hopper {
 
-template <class Config>
+// A lane has a vector of four sums for each slab and chunk; see traits.cuh.
+template <int Slabs, int Chunks, int Threads>
 class Handover {
-  static constexpr int kSlabs = Config::kTileN / 64 / Config::kConsumerWarpgroups,
-                       kChunks = Config::kTileM / 8;
-  static constexpr int kThreads = Config::kConsumerWarpgroups * kWarpgroupThreads;
-  static constexpr int kWarps = kThreads / kWarpThreads, kBlockVectors = kChunks * kSlabs * kThreads;
-  using Sums = float[kSlabs][4 * kChunks];
+  static constexpr int kWarps = Threads / kWarpThreads, kBlockVectors = Chunks * Slabs * Threads;
+  using Sums = float[Slabs][4 * Chunks];
 
  public:
   static size_t workspace_bytes(int64_t blocks) {
@@ -42,9 +40,9 @@ class Handover {
     int const stretch = own_stretch();
     float4* const target = sums_of(stretch);
 #pragma unroll
-    for (int i = 0; i < kChunks * kSlabs; ++i) {
-      float const* const part = &sums[i % kSlabs][i / kSlabs * 4];
-      if (has_rows(tile, i / kSlabs)) __stcg(target + i * kThreads, {part[0], part[1], part[2], part[3]});
+    for (int i = 0; i < Chunks * Slabs; ++i) {
+      float const* const part = &sums[i % Slabs][i / Slabs * 4];
+      if (has_rows(tile, i / Slabs)) __stcg(target + i * Threads, {part[0], part[1], part[2], part[3]});
     }
     __syncwarp();
     if (lane() == 0)
@@ -55,7 +53,7 @@ class Handover {
     int const first = own_stretch() + 1, end = first + tile.helpers;
     await(first, end);
     // Several reads are in flight at once: of one helper if the tile is large, else of several.
-    constexpr int kInFlight = 16, kVectors = kChunks * kSlabs;
+    constexpr int kInFlight = 16, kVectors = Chunks * Slabs;
     constexpr int kHelpersAtOnce = kVectors < kInFlight ? kInFlight / kVectors : 1;
     constexpr int kVectorsAtOnce = kVectors < kInFlight ? kVectors : kInFlight;
 #pragma unroll 1
@@ -66,14 +64,14 @@ class Handover {
 #pragma unroll
         for (int i = 0; i < kHelpersAtOnce * kVectorsAtOnce; ++i) {
           int const from = helper + i / kVectorsAtOnce, at = vector + i % kVectorsAtOnce;
-          bool const exists = at < kVectors && from < end && has_rows(tile, at / kSlabs);
-          parts[i] = exists ? __ldcg(sums_of(from) + at * kThreads) : float4{};
+          bool const exists = at < kVectors && from < end && has_rows(tile, at / Slabs);
+          parts[i] = exists ? __ldcg(sums_of(from) + at * Threads) : float4{};
         }
 #pragma unroll
         for (int i = 0; i < kHelpersAtOnce * kVectorsAtOnce; ++i) {
           int const at = vector + i % kVectorsAtOnce;
           if (at >= kVectors) continue;
-          float* const sum = &sums[at % kSlabs][at / kSlabs * 4];
+          float* const sum = &sums[at % Slabs][at / Slabs * 4];
           sum[0] += parts[i].x, sum[1] += parts[i].y, sum[2] += parts[i].z, sum[3] += parts[i].w;
         }
       }

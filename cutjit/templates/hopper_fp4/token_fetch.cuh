@@ -63,8 +63,7 @@ class TokenFetch<Traits, PackedTokens<Layout>> {
     if constexpr (std::is_same_v<Layout, RowMajor>) {
       return row * source.strides.scales.row + column;
     } else {
-      return row / Layout::kAtomRows * atom_row_bytes<Layout>(source.k / kBlock) +
-             Layout::row_offset(row % Layout::kAtomRows) + Layout::column_offset(column);
+      return swizzled_row_offset<Layout>(row, source.k / kBlock) + Layout::column_offset(column);
     }
   }
 

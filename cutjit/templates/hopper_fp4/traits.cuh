@@ -105,9 +105,11 @@ struct Traits : Config {
     }
   };
 
+  using Handover = hopper::Handover<kSlabs, kChunks, kConsumerThreads>;
+
   struct Params {
     bool all_by_tma;
-    Handover<Config> handover;
+    Handover handover;
     GroupList<kGrouping, Entry> calls;
 
     __device__ __forceinline__ Source a(Tile const& tile) const {

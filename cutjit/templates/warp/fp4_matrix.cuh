@@ -102,8 +102,7 @@ class Fp4Matrix {
   }
 
   __device__ __forceinline__ int64_t swizzled_row_offset(uint32_t row) const {
-    return row / ScaleLayout::kAtomRows * atom_row_bytes<ScaleLayout>(k_ / Format::kBlock) +
-           ScaleLayout::row_offset(row % ScaleLayout::kAtomRows);
+    return cutjit::swizzled_row_offset<ScaleLayout>(row, k_ / Format::kBlock);
   }
 
   static __device__ __forceinline__ int64_t column_offset(uint32_t column) {
