@@ -195,6 +195,11 @@ class _Checker:
             row_scale_batch_stride=self._vector_batch_stride("row_scale", torch.float32, m),
         )
         tensors = tensors_of(self._values) | {"out": out}
+        for name, tensor in tensors.items():
+            if tensor.is_neg():
+                raise OperandError(
+                    f"{name} is a negated view, whose sign is not in its memory. Call .resolve_neg() on it."
+                )
         footprints = {name: Footprint.of(name, tensor) for name, tensor in tensors.items()}
         if footprints["out"].overlaps_itself:
             raise OperandError(

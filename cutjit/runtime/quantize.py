@@ -30,6 +30,8 @@ def _check_source(x: Any, format: str) -> None:
         raise OperandError(f"Only a tensor can be quantised, not {type(x).__name__}.")
     if x.layout != torch.strided:
         raise OperandError(f"A {x.layout} tensor cannot be quantised; call .to_dense() first.")
+    if not torch.compiler.is_compiling() and x.is_neg():
+        raise OperandError("A negated view's sign is not in its memory; call .resolve_neg() first.")
     if x.dtype not in SOURCE_DTYPES:
         raise OperandError(
             f"A {x.dtype} tensor cannot be quantised; cast it to bfloat16, float16 or float32."

@@ -45,7 +45,8 @@ def _read(value: Any, arguments: Arguments, slot: int) -> object:
     if not isinstance(value, BlockScaled):
         address = arguments[slot] = value.data_ptr()
         low = address & _LOW_BITS
-        return value.shape, value.stride(), value.dtype, value.get_device(), value.requires_grad, low
+        flags = value.requires_grad, value.is_neg()
+        return value.shape, value.stride(), value.dtype, value.get_device(), flags, low
     data = arguments[slot] = value.data.data_ptr()
     scales = arguments[slot + 1] = value.scales.data_ptr()
     factor = value.global_scale

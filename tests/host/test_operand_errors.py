@@ -35,6 +35,7 @@ GEMM_FAULTS = [
     ({"a": "x"}, OperandError, "a must be a tensor or a BlockScaled, not 'str'"),
     ({"b": None}, OperandError, "b must be a tensor or a BlockScaled"),
     ({"a": half(4, 64).to_sparse()}, OperandError, "not a plain strided tensor"),
+    ({"a": torch._neg_view(half(4, 64))}, OperandError, "a is a negated view"),
     ({"a": half(4, 64).double()}, OperandError, "dtype torch.float64"),
     ({"a": half(4, 64).float()}, OperandError, "No kernel computes .* a=float32"),
     ({"a": fp4(4, 64, format="mxfp4")}, OperandError, "a=mxfp4, b=nvfp4"),

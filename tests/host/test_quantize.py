@@ -142,6 +142,7 @@ X = torch.ones(2, 32)
         (X.to_sparse(), "nvfp4", {}, "sparse_coo tensor cannot be quantised"),
         (X[None, None], "nvfp4", {}, "reshape it"),
         (X, "nvfp8", {}, "Did you mean"),
+        (torch.complex(X.float(), X.float()).conj().imag, "nvfp4", {}, "negated view"),
         (X, "nvfp4", {"scale_layout": "swizzled"}, "not one of row_major, 128x4, aiter"),
         (X, "nvfp4", {"scale_rounding": "ceil"}, "for the MX formats"),
         (X, "mxfp4", {"global_scale": 2.0}, "mxfp4 has no global scale"),
