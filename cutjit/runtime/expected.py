@@ -14,7 +14,7 @@ from cutjit.codegen.epilogue import Node, Number, Operand
 
 _FP32_ULP = 2.0**-23
 # Before Blackwell, fp8 tensor cores add with about 14 significant bits.
-_FP8_SUM_ERROR = 2.0**-11
+_FP8_SUM_ERROR = 2.0**-13
 
 _ARITHMETIC: dict[str, Callable[..., torch.Tensor]] = {
     "add": operator.add,
