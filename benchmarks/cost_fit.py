@@ -1,6 +1,7 @@
-"""Fits the Hopper FP4 cost model to the timings of `benchmarks.cost_sweep`, and prints its constants.
+"""Fits the cost models of `hopper_fp4` and `portable` to `benchmarks.cost_sweep`'s timings.
 
-It also says how much slower the config that the model ranks first is than the best one timed. Needs no GPU.
+It prints their constants, and how much slower the config that they rank first is than the best one timed.
+Needs no GPU.
 """
 
 import argparse
@@ -8,91 +9,98 @@ import dataclasses
 import json
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from scipy.optimize import least_squares
 
 import cutjit
 from benchmarks.cost_sweep import GPU, settings_of
 from benchmarks.suites import Case
-from cutjit.codegen.hopper.cost import COSTS, Costs, estimate_us, tiling_of, tiling_us
+from cutjit.codegen import portable_cost
+from cutjit.codegen.hopper import cost as hopper_cost
 
 TIMINGS = Path(__file__).with_name("h100_timings.jsonl")
 
+_MODELS = {"hopper_fp4": hopper_cost, "portable": portable_cost}
+
 
 @dataclass(frozen=True)
-class Contest:
-    """The Hopper FP4 configs that were timed on one shape."""
-
+class Timing:
     case: Case
-    times_us: dict[cutjit.KernelConfig, float]
+    family: str
+    config: cutjit.KernelConfig
+    us: float
+    best_us: float
+    """Of all configs on this shape."""
 
-    @property
-    def best_us(self) -> float:
-        return min(self.times_us.values())
+    def estimate_us(self, costs: Any) -> float:
+        return float(_MODELS[self.family].estimate_us(self.config, self.case.shape, GPU, costs))
 
-    def errors(self, costs: Costs) -> dict[cutjit.KernelConfig, float]:
-        """With the groups' true sizes, which selection has to guess."""
+    def error(self, costs: Any) -> float:
+        """`hopper_fp4`'s model is told the groups' true sizes, which in selection it has to guess."""
+        if self.family != "hopper_fp4":
+            return math.log(self.estimate_us(costs) / self.us)
         shape = self.case.shape
-        rows = self.case.group_rows or [shape.m]
-        return {
-            each: math.log(tiling_us(each, shape, *tiling_of(each, rows), GPU, costs) / us)
-            for each, us in self.times_us.items()
-        }
-
-    def regret(self, costs: Costs) -> float:
-        chosen = min(self.times_us, key=lambda config: estimate_us(config, self.case.shape, GPU, costs))
-        return self.times_us[chosen] / self.best_us
+        tiling = hopper_cost.tiling_of(self.config, self.case.group_rows or [shape.m])
+        return math.log(hopper_cost.tiling_us(self.config, shape, *tiling, GPU, costs) / self.us)
 
 
-def read(path: Path) -> list[Contest]:
+def read(path: Path) -> list[list[Timing]]:
+    """The timings of each shape."""
     contests = []
     for line in map(json.loads, path.read_text().splitlines()):
         rows = line["case"]["m"]
         case = Case(**line["case"] | {"m": tuple(rows) if isinstance(rows, list) else rows})
-        times_us = {
-            cutjit.select(**case.workload() | settings_of(name, case), gpu=GPU).config: us
-            for name, us in line["us"].items()
-            if not name.startswith("{")  # Another family's config.
-        }
-        contests.append(Contest(case, times_us))
+        contest = []
+        for name, us in line["us"].items():
+            if name.startswith("{"):
+                kernel = cutjit.get_kernel(json.loads(name))
+            else:
+                kernel = cutjit.select(**case.workload() | settings_of(name, case), gpu=GPU)
+            if kernel.family.name in _MODELS:
+                contest.append(Timing(case, kernel.family.name, kernel.config, us, min(line["us"].values())))
+        contests.append(contest)
     return contests
 
 
-def fit(contests: Sequence[Contest]) -> Costs:
+def fit(timings: Sequence[Timing], start: Any) -> Any:
     """Least squares in logarithms. A config counts for less the further it is from being the best."""
 
-    def costs_of(logarithms: Sequence[float]) -> Costs:
-        return Costs(*map(math.exp, logarithms))
+    def costs_of(logarithms: Sequence[float]) -> Any:
+        return type(start)(*map(math.exp, logarithms))
 
     def residuals(logarithms: Sequence[float]) -> list[float]:
         costs = costs_of(logarithms)
-        return [
-            error * (contest.best_us / contest.times_us[config]) ** 2
-            for contest in contests
-            for config, error in contest.errors(costs).items()
-        ]
+        return [timing.error(costs) * (timing.best_us / timing.us) ** 2 for timing in timings]
 
-    start = [math.log(value) for value in dataclasses.astuple(COSTS)]
-    return costs_of(least_squares(residuals, start, ftol=1e-3).x)
+    logarithms = [math.log(value) for value in dataclasses.astuple(start)]
+    return costs_of(least_squares(residuals, logarithms, ftol=1e-3).x)
+
+
+def _regret(contest: Sequence[Timing], costs: Mapping[str, Any]) -> float:
+    chosen = min(contest, key=lambda timing: timing.estimate_us(costs[timing.family]))
+    return chosen.us / chosen.best_us
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cost_fit", description=__doc__)
     parser.add_argument("timings", type=Path, nargs="?", default=TIMINGS, help="the sweep's output")
     contests = read(parser.parse_args().timings)
-    fitted = fit(contests)
-    for name, value in dataclasses.asdict(fitted).items():
-        print(f"{name}: float = {value:.3g}")
-    for label, costs in (("In cost.py", COSTS), ("Fitted", fitted)):
-        errors = [error for contest in contests for error in contest.errors(costs).values()]
-        spread = math.sqrt(statistics.fmean(error**2 for error in errors))
-        regret = statistics.geometric_mean(contest.regret(costs) for contest in contests)
+    present, fitted = {family: model.COSTS for family, model in _MODELS.items()}, {}
+    for family, model in _MODELS.items():
+        timings = [timing for contest in contests for timing in contest if timing.family == family]
+        costs = fitted[family] = fit(timings, model.COSTS)
+        spread = math.sqrt(statistics.fmean(timing.error(costs) ** 2 for timing in timings))
+        print(f"# {model.__name__}: error {spread:.1%} over {len(timings)} timings")
+        for name, value in dataclasses.asdict(costs).items():
+            print(f"{name}: float = {float(f'{value:.3g}')}")
+    for label, costs in (("present", present), ("fitted", fitted)):
+        regret = statistics.geometric_mean(_regret(contest, costs) for contest in contests)
         print(
-            f"{label}: error {spread:.1%} over {len(errors)} timings; "
-            f"its choices are {regret - 1:.1%} slower than the best on {len(contests)} shapes"
+            f"# The {label} constants choose {regret - 1:.1%} slower than the best on {len(contests)} shapes."
         )
 
 

@@ -1,13 +1,13 @@
 """What a kernel of the portable family costs, and which configs are worth weighing.
 
 It decodes with ordinary instructions, so an SM can be as short of issue slots as the GPU is of bandwidth.
-The constants were fitted to a sweep of tiles over language models' layer shapes on an H100.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from cutjit.codegen import warp
@@ -15,27 +15,40 @@ from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.family import Shape
 from cutjit.codegen.formats import FP4_FORMATS
 from cutjit.codegen.gpus import Gpu
+from cutjit.codegen.overlap import overlapped
 from cutjit.codegen.portable_plan import Plan
 
-_FIXED_US = 1.3
-# A warp reads only 64 bytes of a row at a time.
-_MEMORY_SLOWDOWN = 1.12
 
-# A scheduler's cycles for one warp: for each 8 weights of a thread, each mma, each 8 elements of A that a
-# thread stages, each sum that it finishes, and the exchange of sums in a cluster.
-_WORD_CYCLES = {"nvfp4": 23.3, "mxfp4": 29.0}
-_MMA_CYCLES = 5.3
-_COPY_CYCLES = 32.0
-_DECODE_CYCLES = 49.0
-_QUANTIZE_CYCLES = {"nvfp4": 257.0, "mxfp4": 100.0}
-_SUM_CYCLES = 8.5
-_CLUSTER_CYCLES = 590.0
+@dataclass(frozen=True)
+class Costs:
+    """Fitted to timings on an H100 SXM by `python -m benchmarks.cost_fit`. Cycles are a scheduler's."""
 
-# A slice takes a lone warp this latency, plus this share of its issue cycles. Other warps fill the gaps.
-_SLICE_LATENCY_CYCLES = 715.0
-_DEPENDENT_SHARE = 0.94
-# Ending one wave of blocks and starting the next.
-_WAVE_CYCLES = 1930.0
+    fixed_us: float = 1.24
+    memory_slowdown: float = 1.14
+    memory_run_bytes: float = 17.6
+    """What each run of a row that a block reads costs the memory besides its own bytes."""
+    nvfp4_word_cycles: float = 21.1
+    """For each 8 weights of a thread."""
+    mxfp4_word_cycles: float = 28.8
+    mma_cycles: float = 5.98
+    copy_cycles: float = 23.8
+    """For each 8 elements of A that a thread stages; so too the next two."""
+    decode_cycles: float = 47.7
+    quantize_cycles: float = 70.9
+    sum_cycles: float = 17.3
+    """For each sum that a thread finishes."""
+    cluster_cycles: float = 571.0
+    slice_latency_cycles: float = 1080.0
+    """A slice takes a lone warp this, plus a share of its issue cycles. Other warps fill the gaps."""
+    dependent_share: float = 0.896
+    wave_cycles: float = 2310.0
+    """Ending one wave of blocks and starting the next."""
+
+
+COSTS = Costs()
+
+# Beside MXFP4, which alone is quantised in the fitted timings.
+_NVFP4_QUANTIZE_SLOWDOWN = 2.57
 
 # The least cycles between two mmas, by the data sheets' rates with fp32 sums, where that can be the limit.
 _TENSOR_CORE_CYCLES = {"sm_80": 8.0, "sm_89": 16.0, "sm_120a": 16.0}
@@ -65,16 +78,20 @@ def shortlist() -> Iterable[Mapping[str, Any]]:
     ]
 
 
-def _slice_cycles(config: KernelConfig, plan: Plan) -> float:
+def _slice_cycles(config: KernelConfig, plan: Plan, costs: Costs) -> float:
     """The issue cycles of one warp for one slice of K."""
-    assert config.b is not None and config.arch is not None
+    assert config.arch is not None
+    is_nvfp4 = config.b == "nvfp4"
     words = plan.warp_rows / 2
     mmas = words * plan.tile[0] / 8 * plan.planes
     if config.quantize_a:
-        octet_cycles = _QUANTIZE_CYCLES[config.b]
+        octet_cycles = costs.quantize_cycles * (_NVFP4_QUANTIZE_SLOWDOWN if is_nvfp4 else 1)
     else:
-        octet_cycles = _DECODE_CYCLES if config.a in FP4_FORMATS or plan.planes > 1 else _COPY_CYCLES
-    issued = words * _WORD_CYCLES[config.b] + mmas * _MMA_CYCLES + plan.staged_octets * octet_cycles
+        octet_cycles = (
+            costs.decode_cycles if config.a in FP4_FORMATS or plan.planes > 1 else costs.copy_cycles
+        )
+    word_cycles = costs.nvfp4_word_cycles if is_nvfp4 else costs.mxfp4_word_cycles
+    issued = words * word_cycles + mmas * costs.mma_cycles + plan.staged_octets * octet_cycles
     return max(issued, mmas * _TENSOR_CORE_CYCLES.get(config.arch, 0.0))
 
 
@@ -88,7 +105,7 @@ def _busiest_sm_blocks(blocks: int, plan: Plan, gpu: Gpu) -> int:
     return evenly + (is_crowded and evenly < plan.blocks_per_sm)
 
 
-def estimate_us(config: KernelConfig, shape: Shape, gpu: Gpu) -> float:
+def estimate_us(config: KernelConfig, shape: Shape, gpu: Gpu, costs: Costs = COSTS) -> float:
     plan = Plan.of(config)
     tile_m, tile_n, tile_k = plan.tile
     used_groups = min(shape.groups, shape.m)
@@ -98,14 +115,19 @@ def estimate_us(config: KernelConfig, shape: Shape, gpu: Gpu) -> float:
     sm_blocks = _busiest_sm_blocks(blocks, plan, gpu)
     waves = math.ceil(sm_blocks / plan.blocks_per_sm)
     slices = shape.k / (tile_k * plan.split_k)
-    slice_cycles = _slice_cycles(config, plan)
+    slice_cycles = _slice_cycles(config, plan, costs)
 
-    finish_cycles = _SUM_CYCLES * tile_m * plan.warp_rows / 32 + _CLUSTER_CYCLES * (plan.split_k > 1)
+    finish_cycles = costs.sum_cycles * tile_m * plan.warp_rows / 32 + costs.cluster_cycles * (
+        plan.split_k > 1
+    )
     warp_cycles = (slices + math.ceil(slices)) / 2 * slice_cycles + finish_cycles
     issue_cycles = sm_blocks * plan.threads / warp.SCHEDULER_THREADS * warp_cycles
-    waiting_cycles = waves * math.ceil(slices) * (_SLICE_LATENCY_CYCLES + _DEPENDENT_SHARE * slice_cycles)
-    sm_cycles = warp.overlapped(issue_cycles, waiting_cycles, sharpness=3) + (waves - 1) * _WAVE_CYCLES
+    waiting_cycles = (
+        waves * math.ceil(slices) * (costs.slice_latency_cycles + costs.dependent_share * slice_cycles)
+    )
+    sm_cycles = overlapped(issue_cycles, waiting_cycles, sharpness=3) + (waves - 1) * costs.wave_cycles
 
     weight_bytes = shape.batch * used_groups * shape.n * shape.k * warp.element_bytes(config.b)
-    memory_us = _MEMORY_SLOWDOWN * warp.memory_us(weight_bytes, gpu)
-    return _FIXED_US + warp.overlapped(sm_cycles / gpu.clock_ghz / 1e3, memory_us, sharpness=6)
+    memory_slowdown = costs.memory_slowdown + costs.memory_run_bytes / (tile_k / 2)
+    memory_us = memory_slowdown * warp.memory_us(weight_bytes, gpu)
+    return costs.fixed_us + overlapped(sm_cycles / gpu.clock_ghz / 1e3, memory_us, sharpness=6)

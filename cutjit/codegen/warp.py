@@ -1,6 +1,5 @@
 """What the gemv and portable families share: operands as templates/warp names them, limits and costs."""
 
-import math
 from typing import Any
 
 from cutjit.codegen.config import KernelConfig
@@ -77,8 +76,3 @@ def element_bytes(element: str | None) -> float:
 
 def memory_us(size_bytes: float, gpu: Gpu) -> float:
     return size_bytes / (_STREAMING_EFFICIENCY * gpu.memory_gb_per_s * 1e3)
-
-
-def overlapped(one: float, other: float, sharpness: int) -> float:
-    """The time of two activities that overlap imperfectly: the longer, or more if they are close."""
-    return math.pow(one**sharpness + other**sharpness, 1 / sharpness)

@@ -9,6 +9,7 @@ from cutjit.codegen.builder.blocks import Block, ceil_div
 from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.family import Shape
 from cutjit.codegen.gpus import Gpu
+from cutjit.codegen.overlap import overlapped
 
 # Fitted on an H100 to the `dense` benchmark's shapes and five smaller ones, with 14 kernels.
 _LAUNCH_US = 2.3
@@ -19,7 +20,7 @@ _MEMORY_LATENCY_US = 0.9
 _L2_BYTES_PER_SM_CLOCK = 38.5
 _POWER_CLOCKS_PER_L2_BYTE = 0.0068
 """A full card is held back by its power limit, and moving data takes much of the power."""
-_OVERLAP_EXPONENT = 4
+_SHARPNESS = 4
 _STREAM_K_SLOWDOWN = 1.05
 """Blocks that are at different places along K share less in the L2."""
 _HANDOVER_US = 1.6
@@ -38,11 +39,6 @@ class Pace:
     epilogue_clocks: float
     hides_epilogue: bool
     """Whether a tile's epilogue runs beside the next tile's mainloop."""
-
-
-def _slowest(*times: float) -> float:
-    """The time of things that run side by side: the longest, and somewhat more if another comes near it."""
-    return math.pow(sum(time**_OVERLAP_EXPONENT for time in times), 1 / _OVERLAP_EXPONENT)
 
 
 def _cluster_tiles(config: KernelConfig, block: Block, shape: Shape) -> int:
@@ -65,7 +61,7 @@ def _memory_us(config: KernelConfig, block: Block, shape: Shape, gpu: Gpu, block
     bandwidth_us = (a_bytes + b_bytes + output_bytes) / (_MEMORY_EFFICIENCY * gpu.memory_gb_per_s * 1e3)
     b_stage_bytes = block.columns * block.tile[2] * product.bits / 8 / config.cluster[0]
     latency_us = b_bytes / (blocks * config.stages * b_stage_bytes) * _MEMORY_LATENCY_US
-    return shape.batch * _slowest(bandwidth_us, latency_us)
+    return shape.batch * overlapped(bandwidth_us, latency_us, sharpness=_SHARPNESS)
 
 
 def _l2_stage_bytes(config: KernelConfig, block: Block) -> float:
@@ -93,9 +89,8 @@ def estimate_us(config: KernelConfig, block: Block, pace: Pace, shape: Shape, gp
     mainloop_clocks = ceil_div(shape.k, block.tile[2] * config.split_k) * stage_clocks
     hidden_clocks = min(mainloop_clocks, pace.epilogue_clocks) * pace.hides_epilogue
     clocks = waves * (mainloop_clocks + pace.epilogue_clocks - hidden_clocks) + hidden_clocks
-    work_us = _slowest(
-        clocks / (gpu.clock_ghz * 1e3), _memory_us(config, block, shape, gpu, busy * cluster_size)
-    )
+    memory_us = _memory_us(config, block, shape, gpu, busy * cluster_size)
+    work_us = overlapped(clocks / (gpu.clock_ghz * 1e3), memory_us, sharpness=_SHARPNESS)
 
     # Partial sums are added one after another, so that the result is repeatable.
     handover_us = _HANDOVER_US + block.rows * block.columns * 4 / _HANDOVER_BYTES_PER_US

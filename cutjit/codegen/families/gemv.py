@@ -12,6 +12,7 @@ from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.family import Alignment, Family, Legal, Rule, Shape, float_outputs, only
 from cutjit.codegen.formats import FP4_FORMATS, HALF_DTYPES
 from cutjit.codegen.gpus import ARCHS, Gpu
+from cutjit.codegen.overlap import overlapped
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ class Gemv(Family):
         issue_cycles = sm_blocks * threads / warp.SCHEDULER_THREADS * warp_cycles
         sm_us = max(issue_cycles, steps * schedule.step_latency_cycles) / gpu.clock_ghz / 1e3
         memory_us = warp.memory_us(shape.batch * shape.m * shape.k * warp.element_bytes(config.a), gpu)
-        return _FIXED_US + steps * _TAIL_US_PER_STEP + warp.overlapped(sm_us, memory_us, sharpness=4)
+        return _FIXED_US + steps * _TAIL_US_PER_STEP + overlapped(sm_us, memory_us, sharpness=4)
 
 
 FAMILY = Gemv()

@@ -12,11 +12,13 @@ from cutjit.codegen.family import Shape
 from cutjit.codegen.formats import BLOCK_FORMATS
 from cutjit.codegen.gpus import KIB, Gpu
 from cutjit.codegen.hopper.plan import TILE_K, Plan, mma_widths
+from cutjit.codegen.overlap import overlapped
 
 # How many clusters of each size an H100 SXM runs at once, by cudaOccupancyMaxActiveClusters. A cluster
 # cannot span two of the chip's groups of SMs, so that some SMs stay idle.
 _H100_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
 
+_SHARPNESS = 8
 _TWO_STAGE_SLOWDOWN = 1.27
 _LEAST_STREAM_K_STEPS = 4  # As in scheduler.cuh.
 
@@ -25,37 +27,37 @@ _LEAST_STREAM_K_STEPS = 4  # As in scheduler.cuh.
 class Costs:
     """Fitted to timings on an H100 SXM by `python -m benchmarks.cost_fit`."""
 
-    issue_cycles: float = 1.25
+    issue_cycles: float = 1.26
     """For each instruction, when all warps of a scheduler compete with each other and with wgmma."""
-    issue_share_of_mma: float = 0.585
+    issue_share_of_mma: float = 0.58
     """How much of wgmma's time is lost to other instructions."""
-    alone_cycles: float = 2.43
+    alone_cycles: float = 2.36
     """For each instruction of one warp, which waits for its own results."""
-    alone_share_of_mma: float = 0.182
-    mma_slowdown: float = 0.911
-    power_slowdown: float = 0.654
+    alone_share_of_mma: float = 0.224
+    mma_slowdown: float = 0.912
+    power_slowdown: float = 0.658
     """With every SM's tensor cores busy, the clock drops."""
-    power_cycles_per_kb: float = 12.3
+    power_cycles_per_kb: float = 12.1
     """Reading from the L2 takes power too."""
-    shared_stage_discount: float = 0.857
+    shared_stage_discount: float = 0.85
     """It takes less with one row of tiles, where all blocks read the same lines of A at once."""
-    memory_efficiency: float = 0.811
+    memory_efficiency: float = 0.817
     group_slowdown: float = 1.03
     """Uneven groups keep some blocks busy for longer than others."""
-    start_us: float = 2.23
-    group_us: float = 1.49
+    start_us: float = 2.24
+    group_us: float = 1.5
     """Reading the offsets and finding the first tile."""
-    prepass_us: float = 0.637
-    prepass_us_per_mb: float = 0.601
-    next_wave_us: float = 1.68
-    write_us_per_kb: float = 0.0184
-    reduce_us_per_kb: float = 0.0437
-    handover_us: float = 1.03
-    handover_us_per_kb: float = 0.00627
+    prepass_us: float = 0.636
+    prepass_us_per_mb: float = 0.6
+    next_wave_us: float = 1.72
+    write_us_per_kb: float = 0.0186
+    reduce_us_per_kb: float = 0.0435
+    handover_us: float = 1.05
+    handover_us_per_kb: float = 0.00564
     helper_us_per_kb: float = 0.0115
     stream_k_slowdown: float = 1.05
     """Blocks that are at different places along K share less in the L2."""
-    stream_k_slowdown_per_mb: float = 0.00248
+    stream_k_slowdown_per_mb: float = 0.00249
     """They also read all of A at once, which may not fit there."""
 
 
@@ -71,11 +73,6 @@ def _word_instructions(config: KernelConfig) -> tuple[int, int]:
     return weights + (config.b_layout == "prepared"), weights + 3 if config.a == config.b else 7
 
 
-def _soft_max(*limits: float) -> float:
-    """Limits that are close hold each other up, so that the result is a little above the largest."""
-    return float(sum(limit**8 for limit in limits) ** (1 / 8))
-
-
 def _k_tile_cycles(config: KernelConfig, plan: Plan, width: float, blocks_on_sm: int, costs: Costs) -> float:
     """The slowest of the tensor cores, the warp schedulers and one warp, for a K tile of each block."""
     loop_instructions = 60
@@ -84,11 +81,12 @@ def _k_tile_cycles(config: KernelConfig, plan: Plan, width: float, blocks_on_sm:
     consumer = plan.tile_n / 8 / consumers * weight_instructions + loop_instructions
     expander = plan.tile_m / 8 * token_instructions + loop_instructions if plan.expanded_stages else 0
     mma = width * plan.tile_n / 16
-    cycles = _soft_max(
+    cycles = overlapped(
         blocks_on_sm * mma * costs.mma_slowdown,
         blocks_on_sm
         * ((consumers * consumer + expander) * costs.issue_cycles + mma * costs.issue_share_of_mma),
         max(consumer, expander) * costs.alone_cycles + mma / consumers * costs.alone_share_of_mma,
+        sharpness=_SHARPNESS,
     )
     return cycles * (_TWO_STAGE_SLOWDOWN if config.stages == 2 else 1)
 
@@ -192,7 +190,9 @@ def tiling_us(
         cycles_per_us /= costs.group_slowdown
     if is_stream_k:
         cycles_per_us /= costs.stream_k_slowdown + tokens_mb * costs.stream_k_slowdown_per_mb
-    return fixed_us + _soft_max(issue_cycles / cycles_per_us, power_cycles / cycles_per_us, memory_us)
+    return fixed_us + overlapped(
+        issue_cycles / cycles_per_us, power_cycles / cycles_per_us, memory_us, sharpness=_SHARPNESS
+    )
 
 
 def estimate_us(config: KernelConfig, shape: Shape, gpu: Gpu, costs: Costs = COSTS) -> float:
