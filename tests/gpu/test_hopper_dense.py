@@ -71,6 +71,19 @@ def test_every_element_matches_float64(fields, shape):
     selftest.check(kernel_of(fields).config, shape)
 
 
+@pytest.mark.parametrize("fields", [PLAIN, FUSED], ids=["bands_of_8", "bands_of_2"])
+@pytest.mark.parametrize("shape", [Shape(2700, 4700, 64, batch=2), Shape(4700, 2700, 64)], ids=str)
+def test_a_narrower_last_band_leaves_no_tile_out(fields, shape):
+    selftest.check(kernel_of(fields).config, shape)
+
+
+@pytest.mark.parametrize("tile", [(128, 128, 128), (128, 176, 128), (256, 128, 64), (128, 200, 128)], ids=str)
+def test_fp8_is_promoted_whole_or_in_halves_for_any_number_of_stages(tile):
+    config = kernel_of({"a": "e4m3", "b": "e4m3", "tile": tile, "cluster": (1, 1, 1)}).config
+    for stages in (1, 3, 4, 8, 19):
+        selftest.check(config, Shape(1500, 2900, stages * tile[2]))
+
+
 @pytest.mark.parametrize("fields", [OFFSETS, LIST], ids=["offsets", "list"])
 @pytest.mark.parametrize(
     ("rows", "k"),

@@ -5,6 +5,7 @@
 #include <cutlass/gemm/collective/sm90_mma_tma_gmma_ss_warpspecialized.hpp>
 #include <cutlass/gemm/collective/builders/sm90_gmma_builder.inl>
 #include <cutlass/gemm/kernel/sm90_gemm_tma_warpspecialized_cooperative.hpp>
+#include "hopper_dense/bands.cuh"
 #include "builder/gemm.cuh"
 
 namespace builder = cutjit::builder;
@@ -43,12 +44,12 @@ using CollectiveMainloop = gemm::collective::CollectiveBuilder<
     gemm::KernelTmaWarpSpecializedCooperative>::CollectiveOp;
 
 struct Kernel : gemm::kernel::GemmUniversal<
-    Shape<int, int, int, int>, CollectiveMainloop, CollectiveEpilogue, gemm::PersistentScheduler> {};
+    Shape<int, int, int, int>, CollectiveMainloop, CollectiveEpilogue, builder::BandedScheduler> {};
 static_assert(Kernel::SharedStorageSize <= 215040, "cutjit underestimated the shared memory");
 
 __global__ void __launch_bounds__(Kernel::MaxThreadsPerBlock, 1)
 hopper_dense(__grid_constant__ builder::Params<Kernel> const params) { builder::run(params); }
 
 using Operation = builder::Gemm<Kernel, hopper_dense, Epilogue>;
-constexpr builder::TileOrder kOrder{builder::Raster::Heuristic, /*swizzle=*/0, /*split_k=*/1};
+constexpr builder::TileOrder kOrder{builder::Raster::Heuristic, /*swizzle=*/8, /*split_k=*/1};
 #include "builder/exports.cuh"

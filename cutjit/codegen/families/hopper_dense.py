@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from cutjit.codegen.builder import warp_groups
 from cutjit.codegen.builder.blocks import Block, Product
@@ -16,7 +16,7 @@ from cutjit.codegen.family import Legal
 from cutjit.codegen.formats import FP8_DTYPES, HALF_DTYPES
 
 _WGMMA_ROWS = 64
-_COMMON_WGMMA_COLUMNS = (8, 16, 32, 64, 96, 128, 192, 256)
+_COMMON_WGMMA_COLUMNS = {8, 16, 32, 64, 96, 128, 192, 256}
 """CuTe has the other widths only on request, as they add much to every compile."""
 
 _MAC_BITS_PER_CLOCK = 2048 * 16
@@ -32,6 +32,7 @@ _HALF_KERNELS = (
     ("cooperative", (128, 224, 64), (2, 1), 1),
     ("cooperative", (128, 192, 64), (2, 1), 1),
     ("cooperative", (128, 160, 64), (2, 1), 1),
+    ("pingpong", (128, 176, 64), (2, 1), 1),
     ("pingpong", (128, 128, 64), (2, 1), 1),
     ("cooperative", (128, 64, 64), (1, 2), 1),
     ("pingpong", (64, 64, 128), (1, 1), 1),
@@ -40,13 +41,33 @@ _HALF_KERNELS = (
 )
 _FP8_KERNELS = (
     ("cooperative", (256, 128, 128), (1, 2), 1),
-    ("cooperative", (256, 112, 128), (1, 2), 1),
     ("cooperative", (128, 192, 128), (2, 1), 1),
+    ("cooperative", (128, 176, 128), (2, 1), 1),
     ("cooperative", (128, 128, 128), (2, 1), 1),
     ("cooperative", (128, 64, 128), (1, 2), 1),
     ("pingpong", (64, 32, 128), (1, 1), 1),
     ("cooperative", (128, 64, 128), (1, 1), 4),
 )
+
+
+class _Pieces(NamedTuple):
+    """The wgmmas in which a warp group multiplies 64 rows of a stage."""
+
+    columns: int
+    overlap: bool
+    """Whether one piece's fp8 sums are promoted while the next is multiplied."""
+
+
+def _pieces(block: Block, schedule: str) -> _Pieces:
+    """In fp8, the widest of which two fit in registers beside the accumulators."""
+    columns = block.columns
+    if block.product.bits == 8:
+        accumulators = block.rows * columns // warp_groups.threads_per_tile(schedule)
+        if accumulators + columns <= warp_groups.MOST_ACCUMULATORS:
+            return _Pieces(columns, overlap=True)
+        if columns % 16 == 0:
+            return _Pieces(columns // 2, overlap=True)
+    return _Pieces(columns, overlap=False)
 
 
 class HopperDense(BuilderFamily):
@@ -85,20 +106,26 @@ class HopperDense(BuilderFamily):
         return Block(product, tile, 1, (warp_groups.threads_per_tile(schedule) // 2, math.gcd(32, tile[1])))
 
     def tags(self, config: KernelConfig) -> Mapping[str, Any]:
-        assert config.tile
+        assert config.tile and config.schedule
+        pieces = _pieces(self.block_of(config), config.schedule)
         return {
             "arch_tag": "Sm90",
             "is_fp8": config.a in FP8_DTYPES,
-            "needs_extended_shapes": config.tile[1] not in _COMMON_WGMMA_COLUMNS,
+            "needs_extended_shapes": not {config.tile[1], pieces.columns} <= _COMMON_WGMMA_COLUMNS,
+            "pieces": pieces,
             **warp_groups.schedule_tags(config),
         }
 
     def pace(self, block: Block, schedule: str) -> Pace:
         product, k_bits = block.product, block.tile[2] * block.product.bits
+        pieces = _pieces(block, schedule)
         # A narrow wgmma is bound by reading its 64 rows of A, and all of B, from shared memory.
         slab_clocks = max(
             _WGMMA_ROWS * block.columns * k_bits / _MAC_BITS_PER_CLOCK,
-            (_WGMMA_ROWS + block.columns) * k_bits / 8 / _SMEM_BYTES_PER_CLOCK,
+            (_WGMMA_ROWS * block.columns // pieces.columns + block.columns)
+            * k_bits
+            / 8
+            / _SMEM_BYTES_PER_CLOCK,
         )
         if product.bits == 8:
             # Only a second warp group on the same tile can fill the gap that promotion leaves.
