@@ -23,25 +23,25 @@ from cutjit.codegen.portable_plan import Plan
 class Costs:
     """Fitted to timings on an H100 SXM by `python -m benchmarks.cost_fit`. Cycles are a scheduler's."""
 
-    fixed_us: float = 1.24
-    memory_slowdown: float = 1.14
-    memory_run_bytes: float = 17.6
+    fixed_us: float = 1.06
+    memory_slowdown: float = 1.05
+    memory_run_bytes: float = 28.3
     """What each run of a row that a block reads costs the memory besides its own bytes."""
-    nvfp4_word_cycles: float = 21.1
+    nvfp4_word_cycles: float = 17.9
     """For each 8 weights of a thread."""
-    mxfp4_word_cycles: float = 28.8
-    mma_cycles: float = 5.98
-    copy_cycles: float = 23.8
+    mxfp4_word_cycles: float = 39.4
+    mma_cycles: float = 4.54
+    copy_cycles: float = 42.4
     """For each 8 elements of A that a thread stages; so too the next two."""
-    decode_cycles: float = 47.7
-    quantize_cycles: float = 70.9
-    sum_cycles: float = 17.3
+    decode_cycles: float = 84.4
+    quantize_cycles: float = 62.2
+    sum_cycles: float = 17.6
     """For each sum that a thread finishes."""
-    cluster_cycles: float = 571.0
-    slice_latency_cycles: float = 1080.0
+    cluster_cycles: float = 613.0
+    slice_latency_cycles: float = 1320.0
     """A slice takes a lone warp this, plus a share of its issue cycles. Other warps fill the gaps."""
-    dependent_share: float = 0.896
-    wave_cycles: float = 2310.0
+    dependent_share: float = 0.929
+    wave_cycles: float = 1230.0
     """Ending one wave of blocks and starting the next."""
 
 

@@ -96,6 +96,23 @@ def test_grouped(fields):
         assert make_probe(kernel.config, shape, group_rows=rows).fault_of(kernel) is None
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        f"{PREPASS} a=nvfp4 b=nvfp4 tile=128x192x128 a_scale_layout=128x4 b_scale_layout=128x4",
+        "a=bfloat16 b=mxfp4 tile=96x192x128 b_layout=prepared b_scale_layout=row_major",
+    ],
+)
+def test_offsets_decide_the_width_of_tiles(fields):
+    """On 132 SMs these run narrow in one wave, wide in one, narrow in seven, and wide in six."""
+    kernel = kernel_of("grouped_gemm", fields, grouping="offsets")
+    tile_m = kernel.config.tile[0]
+    for tile_rows in (4, 5, 28, 36):
+        rows = [tile_m - 3, 0, (tile_rows - 1) * tile_m - 20]
+        probe = make_probe(kernel.config, Shape(sum(rows), 4090, 672, groups=3), group_rows=rows)
+        assert probe.fault_of(kernel) is None
+
+
 @pytest.mark.parametrize(("epilogue", "sharing"), [(EVERY_OPERAND, STREAM_K), (EVERY_FUNCTION, "split_k=2")])
 def test_epilogues(epilogue, sharing):
     kernel = kernel_of("gemm", f"a=nvfp4 b=nvfp4 tile=64x256x128 {sharing}", epilogue=epilogue)

@@ -29,6 +29,7 @@ struct Config {
   static constexpr int kTileM = 128, kTileN = 128;
   static constexpr int kSplitK = 1;
   static constexpr bool kStreamK = false;
+  static constexpr bool kCanNarrow = false;
   static constexpr bool kHasPrepass = false;
   static constexpr int kConsumerWarpgroups = 2;
 

@@ -20,6 +20,7 @@ from cutjit.codegen.hopper.plan import (
     TILE_K,
     TILES,
     Plan,
+    can_narrow,
     has_expander,
     mma_widths,
 )
@@ -136,6 +137,7 @@ class HopperFp4(Family):
         element = _multiplied_type(config)
         return {
             "plan": Plan.of(config),
+            "can_narrow": can_narrow(config),
             "widths": mma_widths(config),
             "needs_extended_shapes": not set(mma_widths(config)) <= set(PLAIN_WIDTHS),
             "format": config.b.capitalize(),

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.family import Shape
 from cutjit.codegen.formats import BLOCK_FORMATS
 from cutjit.codegen.gpus import KIB, Gpu
-from cutjit.codegen.hopper.plan import TILE_K, Plan, mma_widths
+from cutjit.codegen.hopper.plan import TILE_K, Plan, can_narrow, mma_widths
 from cutjit.codegen.overlap import overlapped
 
 # How many clusters of each size an H100 SXM runs at once, by cudaOccupancyMaxActiveClusters. A cluster
@@ -20,7 +20,9 @@ _H100_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
 
 _SHARPNESS = 8
 _TWO_STAGE_SLOWDOWN = 1.27
-_LEAST_STREAM_K_STEPS = 4  # As in scheduler.cuh.
+# As in scheduler.cuh.
+_LEAST_STREAM_K_STEPS = 4
+_NARROW_WAVE_TIME = 0.7
 
 
 @dataclass(frozen=True)
@@ -29,35 +31,35 @@ class Costs:
 
     issue_cycles: float = 1.26
     """For each instruction, when all warps of a scheduler compete with each other and with wgmma."""
-    issue_share_of_mma: float = 0.58
+    issue_share_of_mma: float = 0.553
     """How much of wgmma's time is lost to other instructions."""
-    alone_cycles: float = 2.36
+    alone_cycles: float = 2.3
     """For each instruction of one warp, which waits for its own results."""
-    alone_share_of_mma: float = 0.224
-    mma_slowdown: float = 0.912
-    power_slowdown: float = 0.658
+    alone_share_of_mma: float = 0.374
+    mma_slowdown: float = 0.925
+    power_slowdown: float = 0.716
     """With every SM's tensor cores busy, the clock drops."""
     power_cycles_per_kb: float = 12.1
     """Reading from the L2 takes power too."""
-    shared_stage_discount: float = 0.85
+    shared_stage_discount: float = 0.914
     """It takes less with one row of tiles, where all blocks read the same lines of A at once."""
-    memory_efficiency: float = 0.817
-    group_slowdown: float = 1.03
+    memory_efficiency: float = 0.816
+    group_slowdown: float = 1.05
     """Uneven groups keep some blocks busy for longer than others."""
-    start_us: float = 2.24
-    group_us: float = 1.5
+    start_us: float = 2.23
+    group_us: float = 1.24
     """Reading the offsets and finding the first tile."""
-    prepass_us: float = 0.636
-    prepass_us_per_mb: float = 0.6
-    next_wave_us: float = 1.72
-    write_us_per_kb: float = 0.0186
-    reduce_us_per_kb: float = 0.0435
-    handover_us: float = 1.05
-    handover_us_per_kb: float = 0.00564
+    prepass_us: float = 0.628
+    prepass_us_per_mb: float = 0.534
+    next_wave_us: float = 1.75
+    write_us_per_kb: float = 0.0169
+    reduce_us_per_kb: float = 0.0445
+    handover_us: float = 0.962
+    handover_us_per_kb: float = 0.00716
     helper_us_per_kb: float = 0.0115
-    stream_k_slowdown: float = 1.05
+    stream_k_slowdown: float = 1.07
     """Blocks that are at different places along K share less in the L2."""
-    stream_k_slowdown_per_mb: float = 0.00249
+    stream_k_slowdown_per_mb: float = 0.00283
     """They also read all of A at once, which may not fit there."""
 
 
@@ -156,11 +158,21 @@ def _stream_k(per_sm: int, tiles: float, tile_kb: float, shape: Shape, gpu: Gpu,
     return _Share(steps - math.floor(own_tiles), per_sm, ending_us)
 
 
+def _narrowed(plan: Plan, tile_rows: float, shape: Shape, gpu: Gpu) -> Plan:
+    """The tile that a kernel with a choice takes."""
+    narrow = replace(plan, tile_n=plan.tile_n - 64)
+    waves = {
+        each: math.ceil(tile_rows * math.ceil(shape.n / each.tile_n) / gpu.sm_count)
+        for each in (plan, narrow)
+    }
+    return narrow if waves[narrow] * _NARROW_WAVE_TIME < waves[plan] else plan
+
+
 def tiling_us(
     config: KernelConfig, shape: Shape, tile_rows: float, width: float, gpu: Gpu, costs: Costs
 ) -> float:
     assert config.b and config.stages
-    plan = Plan.of(config)
+    plan = _narrowed(Plan.of(config), tile_rows, shape, gpu) if can_narrow(config) else Plan.of(config)
     per_sm, is_stream_k = plan.blocks_per_sm(config.stages), config.tile_scheduler == "stream_k"
     tiles, tile_kb = max(tile_rows * math.ceil(shape.n / plan.tile_n), 1), width * plan.tile_n * 4 / KIB
     if is_stream_k:

@@ -40,6 +40,20 @@ def has_expander(config: KernelConfig) -> bool:
     return config.schedule == "decode" and config.b_layout != "prepared"
 
 
+def can_narrow(config: KernelConfig) -> bool:
+    """Whether the kernel, once it has read the offsets, may take tiles of N=128 in place of 192.
+
+    Tiles with few rows are bound by memory, and gain nothing from a fuller wave.
+    """
+    assert config.tile is not None
+    tile_m, tile_n, _ = config.tile
+    return (
+        tile_m >= 96
+        and tile_n == 192
+        and (config.grouping, config.tile_scheduler) == ("offsets", "persistent")
+    )
+
+
 def _wide_bytes(rows: int) -> int:
     """One K tile of 16-bit rows."""
     return rows * TILE_K * 2

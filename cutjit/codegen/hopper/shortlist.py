@@ -9,7 +9,7 @@ from cutjit.codegen.hopper.plan import TILE_K
 # M and N of the tiles that win somewhere in `benchmarks.cost_sweep`, and how they share K when they do.
 _TILES: Sequence[tuple[int, int, Sequence[int | str]]] = (
     (16, 64, (6,)),
-    (16, 128, (2, 6, "stream_k")),
+    (16, 128, (1, 2, 6, "stream_k")),
     (32, 128, (2, 4, 6)),
     (32, 192, ("stream_k",)),
     (64, 64, (1, 2)),

@@ -15,7 +15,12 @@ namespace cutjit::hopper {
 
 template <class Traits>
 __device__ __forceinline__ void run_consumer(typename Traits::Params const& params,
-                                             typename Traits::Shared& shared) {
+                                             typename Traits::Shared& shared, int warpgroup) {
+  if (Traits::kCanNarrow && warpgroup == Traits::kConsumers - 1 && shared.queue.first().is_narrow) {
+    shared.loaded.leave();
+    shared.queue.ring.leave();
+    return;
+  }
   Mainloop<Traits> mainloop;
   wait_for_previous_grid();
   shared.queue.template for_each<(Traits::kSplitK > 1)>([&](Tile const& tile) {
@@ -89,7 +94,7 @@ __global__ void __maxnreg__(Registers<Traits>::kAtLaunch)
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<Registers::kConsumer>();
-    run_consumer<Traits>(params, shared);
+    run_consumer<Traits>(params, shared, warp / kWarpgroupWarps);
   }
 }
 

@@ -70,6 +70,12 @@ class Mainloop {
         if constexpr (kHasExpander) {
           if (batch == 0) shared.expanded.wait_full(tokens_);
         }
+        // All words are decoded, so their loads are complete and the next K tile's can take their registers.
+        if (batch == kBatches - 1) {
+          if constexpr (kHasExpander) shared.loaded.release(weights_.stage);
+          weights_.advance();
+          if (k_tile + 1 < k_end) read_weights(shared, weights, k_tile + 1, has_copies);
+        }
 
         cute::warpgroup_arrive();
 #pragma unroll
@@ -79,13 +85,6 @@ class Mainloop {
                         std::make_index_sequence<kMmaWidth<Mma> / 2>{});
         }
         cute::warpgroup_commit_batch();
-
-        // All words are decoded, so their loads are complete and the next K tile's can take their registers.
-        if (batch == kBatches - 1) {
-          if constexpr (kHasExpander) shared.loaded.release(weights_.stage);
-          weights_.advance();
-          if (k_tile + 1 < k_end) read_weights(shared, weights, k_tile + 1, has_copies);
-        }
         cute::warpgroup_wait<1>();
         if (batch == 0) release_tokens(shared, previous_stage, k_tile > k_begin);
       }

@@ -49,6 +49,17 @@ struct Ring {
     arrive_as_warp(empty[stage], really);
   }
 
+  // For a reading warp that will read no stage at all. The others then release each stage without it.
+  __device__ __forceinline__ void leave() const {
+    int const lane = threadIdx.x % kWarpThreads;
+    __syncwarp();
+    if (lane < Stages) {
+      asm volatile(
+          "mbarrier.arrive_drop.shared::cta.b64 _, [%0];" ::"r"(cute::cast_smem_ptr_to_uint(&empty[lane]))
+          : "memory");
+    }
+  }
+
  private:
   // Predicated by hand: a branch here, among wgmmas in flight, makes ptxas serialise them.
   static __device__ __forceinline__ void arrive_as_warp(Barrier const& barrier, bool really) {

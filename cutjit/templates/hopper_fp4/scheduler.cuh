@@ -14,20 +14,27 @@ class TilesInTurn {
 
   struct InTiles {
     using Length = uint32_t;
-    static __device__ __forceinline__ Length length(Tiling const& tiling) { return tiling.tiles(); }
+    bool narrow = false;
+    __device__ __forceinline__ Length length(Tiling const& tiling) const { return tiling.tiles(narrow); }
+  };
+  struct InRows {
+    using Length = uint32_t;
+    static __device__ __forceinline__ Length length(Tiling const& tiling) { return tiling.rows(); }
   };
 
  public:
-  __device__ __forceinline__ explicit TilesInTurn(Calls const&) {}
+  __device__ __forceinline__ explicit TilesInTurn(Calls const& calls) {
+    if constexpr (Traits::kCanNarrow) line_.measure.narrow = is_narrow_quicker(calls);
+  }
 
   __device__ __forceinline__ bool next(Calls const& calls, Tile& tile) {
     if (kSplitK > 1 && index_ != blockIdx.x / kSplitK) return false;
     uint32_t index = index_;
-    index_ += gridDim.x / kSplitK;
+    index_ += clusters();
     int const group = line_.find(calls, index);
     if (group < 0) return false;
     Tiling const tiling(calls, group);
-    tiling.place(index, tile);
+    tiling.place(index, tile, line_.measure.narrow);
     uint32_t const rank = blockIdx.x % kSplitK;
     tile.k_begin = tiling.k_tiles() * rank / kSplitK;
     tile.k_end = tiling.k_tiles() * (rank + 1) / kSplitK;
@@ -35,6 +42,18 @@ class TilesInTurn {
   }
 
  private:
+  static __device__ __forceinline__ uint32_t clusters() { return gridDim.x / kSplitK; }
+
+  // How well tiles fill their last wave depends on the offsets, which selection cannot see. On an H100 a wave
+  // of tiles with two consumer warpgroups takes 0.7 of the time of one with three.
+  static __device__ __forceinline__ bool is_narrow_quicker(Calls const& calls) {
+    uint32_t const rows = GroupLine<Traits, InRows>{}.length(calls);
+    auto const waves = [&](bool narrow) {
+      return uint64_t{ceil_div(rows * Tiling::columns(calls[0].problem.n, narrow), clusters())};
+    };
+    return 7 * waves(true) < 10 * waves(false);
+  }
+
   GroupLine<Traits, InTiles> line_;
   uint32_t index_ = blockIdx.x / kSplitK;
 };

@@ -21,6 +21,12 @@ struct TileQueue {
   }
   __device__ __forceinline__ void close(Cursor<kSlots>& at) { push(at, {kNoGroup}); }
 
+  // Stays as it is until the calling warp releases it, or leaves the ring.
+  __device__ __forceinline__ Tile const& first() const {
+    ring.wait_full({});
+    return tiles[0];
+  }
+
   // Calls `work` with each tile. By all the warps of the other roles.
   template <bool JustOne, class Work>
   __device__ __forceinline__ void for_each(Work work) {

@@ -28,6 +28,7 @@ struct Tile {
   int row, row_end;    // Its rows of A and D.
   int column;          // Its first row of B, which is its first column of D.
   int k_begin, k_end;  // This block's share of the K tiles.
+  bool is_narrow;      // Whether the launch does without the last consumer warpgroup.
   bool hands_over;     // With stream-K, whether another block finishes the tile.
   int helpers;         // If not, how many blocks hand their sums to this one.
 };
@@ -44,6 +45,8 @@ class Tiling {
  public:
   using Calls = GroupList<kGrouping, typename Traits::Entry>;
 
+  static constexpr int kNarrowN = kTileN - 64 * Traits::kCanNarrow;
+
   // Exact, except with offsets, which the host cannot see: each group may then end in a ragged tile.
   static int64_t most_tiles(Problem const* problems, int count) {
     int64_t tiles = 0;
@@ -51,7 +54,7 @@ class Tiling {
       int64_t const ragged = p->batch < p->m ? p->batch : p->m;
       int64_t const tile_rows = kGrouping == Grouping::kOffsets ? ragged + (p->m - ragged) / kTileM
                                                                 : ceil_div<int64_t>(p->m, kTileM) * p->batch;
-      tiles += tile_rows * ceil_div<int64_t>(p->n, kTileN);
+      tiles += tile_rows * columns(p->n, Traits::kCanNarrow);
     }
     return tiles;
   }
@@ -70,37 +73,44 @@ class Tiling {
     }
   }
 
-  __device__ __forceinline__ uint32_t tiles() const { return rows() * columns() * batches(); }
+  static __host__ __device__ __forceinline__ uint32_t columns(uint32_t n, bool narrow) {
+    return narrow ? ceil_div<uint32_t>(n, kNarrowN) : ceil_div<uint32_t>(n, kTileN);
+  }
+
+  __device__ __forceinline__ uint32_t rows() const { return ceil_div<uint32_t>(row_end_ - row_, kTileM); }
+  __device__ __forceinline__ uint32_t tiles(bool narrow = false) const {
+    return rows() * columns(call_.problem.n, narrow) * batches();
+  }
   __device__ __forceinline__ uint32_t k_tiles() const { return ceil_div<uint32_t>(call_.problem.k, kTileK); }
   __device__ __forceinline__ int height() const {
     return Traits::Mmas::fitted_width(row_end_ - row_, rows());
   }
 
   // Sets all of `tile` but its share of K.
-  __device__ __forceinline__ void place(uint32_t index, Tile& tile) const {
+  __device__ __forceinline__ void place(uint32_t index, Tile& tile, bool narrow = false) const {
+    uint32_t const across = columns(call_.problem.n, narrow);
     tile.group = kGrouping == Grouping::kList ? group_ : 0;
     tile.batch = kGrouping == Grouping::kOffsets ? group_ : 0;
     // Divisions are slow enough to show in a short kernel's time, and one row of tiles needs none.
     if (batches() > 1) {
-      tile.batch = index / (rows() * columns());
-      index %= rows() * columns();
+      tile.batch = index / (rows() * across);
+      index %= rows() * across;
     }
     uint32_t row = 0, column = index;
     if (rows() > 1) {
-      uint32_t const band = index / kBandTiles / columns() * kBandTiles;
+      uint32_t const band = index / kBandTiles / across * kBandTiles;
       uint32_t const band_rows = min(kBandTiles, rows() - band);
-      index -= band * columns();
+      index -= band * across;
       row = band + index % band_rows;
       column = index / band_rows;
     }
     tile.row = row_ + row * height();
     tile.row_end = min(tile.row + height(), row_end_);
-    tile.column = column * kTileN;
+    tile.column = column * (narrow ? kNarrowN : kTileN);
+    tile.is_narrow = narrow;
   }
 
  private:
-  __device__ __forceinline__ uint32_t rows() const { return ceil_div<uint32_t>(row_end_ - row_, kTileM); }
-  __device__ __forceinline__ uint32_t columns() const { return ceil_div<uint32_t>(call_.problem.n, kTileN); }
   __device__ __forceinline__ uint32_t batches() const {
     return kGrouping == Grouping::kOffsets ? 1 : call_.problem.batch;
   }
@@ -109,7 +119,7 @@ class Tiling {
   int group_, row_ = 0, row_end_;
 };
 
-// The groups laid end to end, each as long as `Measure::length` says of its tiling. A warp's lanes sum up 32
+// The groups laid end to end, each as long as the measure says of its tiling. A warp's lanes sum up 32
 // groups at a time.
 template <class Traits, class Measure, Grouping = Traits::kGrouping>
 class GroupLine {
@@ -119,6 +129,8 @@ class GroupLine {
   static constexpr uint32_t kAllLanes = ~0u;
 
  public:
+  Measure measure;
+
   __device__ __forceinline__ Length length(Calls const& calls) const {
     Length total = 0;
     for (int first = 0; first < Tiling::groups(calls); first += kWarpThreads)
@@ -152,9 +164,9 @@ class GroupLine {
  private:
   static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpThreads; }
 
-  static __device__ __forceinline__ Length own_length(Calls const& calls, int first_group) {
+  __device__ __forceinline__ Length own_length(Calls const& calls, int first_group) const {
     int const group = first_group + lane();
-    return group < Tiling::groups(calls) ? Measure::length(Tiling(calls, group)) : 0;
+    return group < Tiling::groups(calls) ? measure.length(Tiling(calls, group)) : 0;
   }
 
   int first_group_ = 0;
@@ -166,7 +178,9 @@ struct GroupLine<Traits, Measure, Grouping::kNone> {
   using Calls = typename Tiling<Traits>::Calls;
   using Length = typename Measure::Length;
 
-  __device__ __forceinline__ Length length(Calls const& calls) const { return Measure::length({calls, 0}); }
+  Measure measure;
+
+  __device__ __forceinline__ Length length(Calls const& calls) const { return measure.length({calls, 0}); }
   __device__ __forceinline__ int find(Calls const& calls, Length position) const {
     return position < length(calls) ? 0 : -1;
   }
