@@ -16,7 +16,7 @@ _TILES: Sequence[tuple[int, int, Sequence[int | str]]] = (
     (64, 128, (1, 2, 3, 6, "stream_k")),
     (128, 64, (1, 2)),
     (128, 128, (1, 2, 3, 4, "stream_k")),
-    (128, 192, (1, "stream_k")),
+    (128, 192, (1, 2, "stream_k")),
     (256, 128, (1, 2)),
 )
 _GROUPED_TILES: Sequence[tuple[int, int, Sequence[int | str]]] = (
