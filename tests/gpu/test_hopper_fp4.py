@@ -60,6 +60,10 @@ GROUPED = [
     f"{PREPASS} grouping=offsets a=bfloat16 b=nvfp4 tile=96x256x128 quantize_a=fused",
     f"{PREPASS} grouping=list a=nvfp4 b=nvfp4 tile=96x256x128 out_dtype=float16",
 ]
+NARROWING = [
+    f"{PREPASS} a=nvfp4 b=nvfp4 tile=128x192x128 a_scale_layout=128x4 b_scale_layout=128x4",
+    "a=bfloat16 b=mxfp4 tile=96x192x128 b_layout=prepared b_scale_layout=row_major",
+]
 
 
 def kernel_of(op, fields, **more):
@@ -96,13 +100,7 @@ def test_grouped(fields):
         assert make_probe(kernel.config, shape, group_rows=rows).fault_of(kernel) is None
 
 
-@pytest.mark.parametrize(
-    "fields",
-    [
-        f"{PREPASS} a=nvfp4 b=nvfp4 tile=128x192x128 a_scale_layout=128x4 b_scale_layout=128x4",
-        "a=bfloat16 b=mxfp4 tile=96x192x128 b_layout=prepared b_scale_layout=row_major",
-    ],
-)
+@pytest.mark.parametrize("fields", NARROWING)
 def test_offsets_decide_the_width_of_tiles(fields):
     """On 132 SMs these run narrow in one wave, wide in one, narrow in seven, and wide in six."""
     kernel = kernel_of("grouped_gemm", fields, grouping="offsets")
@@ -111,6 +109,33 @@ def test_offsets_decide_the_width_of_tiles(fields):
         rows = [tile_m - 3, 0, (tile_rows - 1) * tile_m - 20]
         probe = make_probe(kernel.config, Shape(sum(rows), 4090, 672, groups=3), group_rows=rows)
         assert probe.fault_of(kernel) is None
+
+
+@pytest.mark.parametrize("fields", [GROUPED[0], *(f"grouping=offsets {fields}" for fields in NARROWING)])
+def test_groups_of_every_height(fields):
+    kernel, rows = kernel_of("grouped_gemm", fields), [1, 48, 49, 64, 65, 80, 81, 96, 97, 112, 113, 128, 130]
+    probe = make_probe(kernel.config, Shape(sum(rows), 400, 1024, groups=len(rows)), group_rows=rows)
+    assert probe.fault_of(kernel) is None
+
+
+def test_a_kernel_that_is_held_back_reads_the_offsets_that_the_kernel_before_it_wrote():
+    """The slow product before it lets its successor start at once, and ends by writing the offsets' bits."""
+    kernel = kernel_of("grouped_gemm", NARROWING[0], grouping="offsets")
+    probe = make_probe(kernel.config, Shape(1024, 512, 2048, groups=4), group_rows=[100, 500, 24, 400])
+    assert probe.fault_of(kernel) is None
+    offsets, expected = probe.keywords["offsets"], probe.out.clone()
+    writer = kernel_of("gemm", "a=float16 b=nvfp4 tile=8x64x128 out_dtype=float32 epilogue=0*acc+bias")
+    slow = make_probe(writer.config, Shape(1, 4, 65536), has_global_scales=False)
+    right, wrong = offsets.clone().view(torch.float32), torch.full_like(offsets, 1024).view(torch.float32)
+    written = offsets.view(torch.float32).view(1, 4)
+    writer(*slow.operands, bias=right, out=written)
+    results = []
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for bits in (wrong, right) * 5:
+            writer(*slow.operands, bias=bits, out=written)
+            results.append(kernel(*probe.operands, offsets=offsets))
+    graph.replay()
+    assert [torch.equal(result, expected) for result in results] == [False, True] * 5
 
 
 @pytest.mark.parametrize(("epilogue", "sharing"), [(EVERY_OPERAND, STREAM_K), (EVERY_FUNCTION, "split_k=2")])

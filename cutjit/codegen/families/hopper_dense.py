@@ -12,12 +12,15 @@ from cutjit.codegen.builder.blocks import Block, Product
 from cutjit.codegen.builder.cost import Pace
 from cutjit.codegen.builder.family import DENSE_FORMATS, BuilderFamily, power_of_two_clusters
 from cutjit.codegen.config import Extents, KernelConfig
+from cutjit.codegen.epilogue import Call, Operand, parse, walk
 from cutjit.codegen.family import Legal
 from cutjit.codegen.formats import FP8_DTYPES, HALF_DTYPES
 
 _WGMMA_ROWS = 64
 _COMMON_WGMMA_COLUMNS = {8, 16, 32, 64, 96, 128, 192, 256}
 """CuTe has the other widths only on request, as they add much to every compile."""
+
+_LIGHT_FUNCTIONS = {"add", "sub", "mul", "neg", "abs", "relu", "min", "max"}
 
 _MAC_BITS_PER_CLOCK = 2048 * 16
 _SMEM_BYTES_PER_CLOCK = 128
@@ -32,13 +35,14 @@ _HALF_KERNELS = (
     ("cooperative", (128, 224, 64), (2, 1), 1),
     ("cooperative", (128, 192, 64), (2, 1), 1),
     ("cooperative", (128, 160, 64), (2, 1), 1),
-    ("pingpong", (128, 176, 64), (2, 1), 1),
     ("pingpong", (128, 128, 64), (2, 1), 1),
     ("cooperative", (128, 64, 64), (1, 2), 1),
     ("pingpong", (64, 64, 128), (1, 1), 1),
     ("pingpong", (64, 32, 128), (1, 1), 1),
     ("cooperative", (128, 64, 64), (1, 1), 4),
 )
+# Its epilogue goes in subtiles of 16 columns, and hides behind the other warp group's mainloop only if light.
+_WIDE_PINGPONG = ("pingpong", (128, 176, 64), (2, 1), 1)
 _FP8_KERNELS = (
     ("cooperative", (256, 128, 128), (1, 2), 1),
     ("cooperative", (128, 192, 128), (2, 1), 1),
@@ -68,6 +72,14 @@ def _pieces(block: Block, schedule: str) -> _Pieces:
         if columns % 16 == 0:
             return _Pieces(columns // 2, overlap=True)
     return _Pieces(columns, overlap=False)
+
+
+def _is_light(epilogue: str) -> bool:
+    """Whether it reads no `c`, and takes one instruction for each operation."""
+    return all(
+        node.function in _LIGHT_FUNCTIONS if isinstance(node, Call) else node != Operand("c")
+        for node in walk(parse(epilogue))
+    )
 
 
 class HopperDense(BuilderFamily):
@@ -139,8 +151,11 @@ class HopperDense(BuilderFamily):
         )
 
     def shortlist(self, config: KernelConfig) -> Iterable[Mapping[str, Any]]:
+        half_kernels = (
+            (*_HALF_KERNELS, _WIDE_PINGPONG) if _is_light(config.epilogue or "acc") else _HALF_KERNELS
+        )
         for schedule, tile, (cluster_m, cluster_n), split_k in (
-            _FP8_KERNELS if config.a in FP8_DTYPES else _HALF_KERNELS
+            _FP8_KERNELS if config.a in FP8_DTYPES else half_kernels
         ):
             yield {
                 "schedule": schedule,

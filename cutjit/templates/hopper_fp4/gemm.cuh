@@ -43,6 +43,7 @@ class Fp4Gemm {
         return error;
     }
     params.all_by_tma = true;
+    params.is_held_back = Config::kHasPrepass && Pass::holds_back(*problems);
     Error error = params.calls.fill(count, base, stream, [&](int i, Entry& entry) {
       entry.problem = problems[i];
       entry.arguments = arguments[i];
@@ -99,17 +100,18 @@ class Fp4Gemm {
     using A = typename Traits::A;
     using B = typename Traits::B;
     Problem const& problem = entry.problem;
-    entry.a_routes = entry.b_routes = {};
+    std::fill_n(entry.a_routes, Traits::kHeights, entry.b_routes = {});
     if (problem.m == 0 || problem.n == 0 || problem.k == 0 || problem.batch == 0) return nullptr;
-    // With offsets, the host cannot know how high the tiles will be.
-    int const height =
-        Config::kGrouping == Grouping::kOffsets
-            ? Config::kTileM
-            : Config::Mmas::fitted_width(problem.m, ceil_div<int64_t>(problem.m, Config::kTileM));
-    if (Error error = A::plan(entry.a_routes, entry.a_maps, entry.a(0, 0), problem.batch, height))
-      return error;
+    for (int i = 0; i < Traits::kHeights; ++i) {
+      int const height =
+          Config::kGrouping == Grouping::kOffsets
+              ? Config::Mmas::kWidths[i]
+              : Config::Mmas::fitted_width(problem.m, ceil_div<int64_t>(problem.m, Config::kTileM));
+      if (Error error = A::plan(entry.a_routes[i], entry.a_maps[i], entry.a(0, 0, i), problem.batch, height))
+        return error;
+    }
     if (Error error = B::plan(entry.b_routes, entry.b_maps, entry.b(0, 0), problem.batch)) return error;
-    all_by_tma &= A::all_by_tma(entry.a_routes) && B::all_by_tma(entry.b_routes);
+    all_by_tma &= A::all_by_tma(entry.a_routes[0]) && B::all_by_tma(entry.b_routes);
     return nullptr;
   }
 };

@@ -27,7 +27,10 @@ struct Loader {
     Cursor<TileQueue::kSlots> queued;
     // Without groups the first tile follows from the parameters alone, and is found before the wait.
     if constexpr (Traits::kGrouping == Grouping::kOffsets) prefetch_offsets_and_maps(params.calls[0], warp);
-    if constexpr (kIsGrouped) wait_for_previous_grid();
+    // Of what a kernel that was held back reads, only A can be unfinished.
+    bool const is_held_back =
+        Traits::kGrouping == Grouping::kOffsets && Traits::kHasPrepass && params.is_held_back;
+    if (kIsGrouped && !is_held_back) wait_for_previous_grid();
     Scheduler<Traits> scheduler(params.calls);
     Tile tile{};
     for (bool is_first = true; scheduler.next(params.calls, tile); is_first = false) {
@@ -37,6 +40,7 @@ struct Loader {
         prefetch(box, tile, warp);
         wait_for_previous_grid();
       }
+      if (is_held_back && is_first && !loads_weights(warp)) wait_for_previous_grid();
       if (Traits::kGrouping == Grouping::kList && box.bytes && params.calls.count > params.calls.kInline)
         box.acquire_map();
       if (params.all_by_tma) {
@@ -54,8 +58,9 @@ struct Loader {
 
   static __device__ __forceinline__ TmaBox box_of(Params const& params, Tile const& tile, int warp) {
     auto const& entry = params.calls[tile.group];
-    return loads_weights(warp) ? B::tma_box(params.b(tile), entry.b_maps, A::kBytes, warp % 2)
-                               : A::tma_box(params.a(tile), entry.a_maps, 0, warp % 2);
+    return loads_weights(warp)
+               ? B::tma_box(params.b(tile), entry.b_maps, A::kBytes, warp % 2)
+               : A::tma_box(params.a(tile), entry.a_maps[Traits::height_index(tile)], 0, warp % 2);
   }
 
   // Starts the first weights on their way from DRAM while the previous kernel ends. L2 is coherent, so this
@@ -68,10 +73,15 @@ struct Loader {
 
   static __device__ __forceinline__ void prefetch_offsets_and_maps(typename Traits::Entry const& entry,
                                                                    int warp) {
-    OperandRoutes const routes = loads_weights(warp) ? entry.b_routes : entry.a_routes;
-    OperandMaps const& maps = loads_weights(warp) ? entry.b_maps : entry.a_maps;
-    if (warp % 2 ? routes.scales.by_tma : routes.data.by_tma)
-      cute::prefetch_tma_descriptor(warp % 2 ? &maps.scales : &maps.data);
+    auto const prefetch_map = [&](OperandRoutes routes, OperandMaps const& maps) {
+      if (warp % 2 ? routes.scales.by_tma : routes.data.by_tma)
+        cute::prefetch_tma_descriptor(warp % 2 ? &maps.scales : &maps.data);
+    };
+    if (loads_weights(warp)) {
+      prefetch_map(entry.b_routes, entry.b_maps);
+    } else {
+      for (int i = 0; i < Traits::kHeights; ++i) prefetch_map(entry.a_routes[i], entry.a_maps[i]);
+    }
     prefetch_to_l2(entry.arguments.offsets);
   }
 

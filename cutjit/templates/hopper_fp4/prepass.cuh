@@ -23,6 +23,7 @@ struct Prepass {
   struct Job : Call {
     uint4* target;
     int batches, row_tiles, k_tiles;
+    bool holds_back;
   };
   using Jobs = GroupList<kGrouping, Job>;
 
@@ -43,8 +44,18 @@ struct Prepass {
     return batches_of(problem) * problem.m * expanded_strides(problem).row;
   }
 
+  // Whether the main kernel may start only once all before the prepass is complete. It can then read the
+  // offsets and the weights while the prepass runs. That costs nothing where it would have to wait anyway,
+  // for the start of more blocks than fit beside a main kernel.
+  static bool holds_back(Problem const& problem) {
+    constexpr int kMostBlocksBeside = 2;
+    int64_t const blocks = ceil_div<int64_t>(problem.m, kRows) * ceil_div<int64_t>(problem.k, kTileK);
+    return kGrouping == Grouping::kOffsets && blocks > kMostBlocksBeside * problem.sm_count;
+  }
+
   static __device__ __forceinline__ void run(Jobs const& jobs, uint8_t* smem) {
-    allow_next_grid();
+    bool const holds_back = kGrouping == Grouping::kOffsets && jobs[0].holds_back;
+    if (!holds_back) allow_next_grid();
     if constexpr (kGrouping == Grouping::kList) wait_for_previous_grid();
     Job const& job = jobs[blockIdx.y];
     Problem const& problem = job.problem;
@@ -58,6 +69,7 @@ struct Prepass {
     TokenFetch<Expansion> const fetch(source, min(first_row + lane.row, m - 1),
                                       k_tile * kTileK + 32 * lane.t);
     if constexpr (kGrouping != Grouping::kList) wait_for_previous_grid();
+    if (holds_back) allow_next_grid();
 
     auto values = fetch.load();
     if constexpr (kGrouping == Grouping::kOffsets) {
@@ -118,11 +130,9 @@ Error launch_prepass(Problem const* problems, Arguments const* arguments, int co
   typename Pass::Jobs jobs;
   Error const error = jobs.fill(count, table, stream, [&](int i, typename Pass::Job& job) -> Error {
     Problem const& problem = problems[i];
-    job = {{problem, arguments[i]},
-           reinterpret_cast<uint4*>(expanded),
-           Pass::batches_of(problem),
-           ceil_div<int>(problem.m, Pass::kRows),
-           ceil_div<int>(problem.k, kTileK)};
+    job = {{problem, arguments[i]},          reinterpret_cast<uint4*>(expanded),
+           Pass::batches_of(problem),        ceil_div<int>(problem.m, Pass::kRows),
+           ceil_div<int>(problem.k, kTileK), Pass::holds_back(problem)};
     expanded += Pass::expanded_bytes(problem);
     blocks = std::max(blocks, int64_t(job.batches) * job.row_tiles * job.k_tiles);
     return blocks > INT_MAX ? "A has more tiles than a grid has blocks" : nullptr;

@@ -12,7 +12,11 @@ constexpr int kMmaWidth = 2 * std::extent_v<typename Mma::CRegisters>;
 // CuTe's wgmma atoms, the narrowest first. The last is as wide as the config's tile.
 template <class... Mmas>
 struct Instructions {
-  static constexpr bool kHasChoice = sizeof...(Mmas) > 1;
+  static constexpr int kCount = sizeof...(Mmas), kWidths[] = {kMmaWidth<Mmas>...};
+  static constexpr bool kHasChoice = kCount > 1;
+
+  // Of the narrowest instruction that covers the rows.
+  static __device__ __forceinline__ int index_for(int rows) { return ((kMmaWidth<Mmas> < rows) + ...); }
 
   // The narrowest width with which so many tiles cover the rows.
   static __host__ __device__ __forceinline__ int fitted_width(uint32_t rows, uint32_t tiles) {

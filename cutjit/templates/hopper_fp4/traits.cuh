@@ -89,16 +89,23 @@ struct Traits : Config {
     return problem.m > kTileM || kGrouping == Grouping::kOffsets ? kTileM : 0;
   }
 
+  // A's boxes are only as high as a tile. With offsets, the host cannot know how high that will be, and plans
+  // a box for each instruction.
+  static constexpr int kHeights = kGrouping == Grouping::kOffsets ? Config::Mmas::kCount : 1;
+  static __device__ __forceinline__ int height_index(Tile const& tile) {
+    return kHeights > 1 ? Config::Mmas::index_for(tile.row_end - tile.row) : 0;
+  }
+
   // After a prepass, the call's A is the expanded one. Its rows are whole K tiles, and it is followed by room
   // for a ragged last tile to read, which is quicker than having TMA fill that with zeros.
   struct Entry : Call {
-    OperandRoutes a_routes, b_routes;
-    OperandMaps a_maps, b_maps;
+    OperandRoutes a_routes[kHeights], b_routes;
+    OperandMaps a_maps[kHeights], b_maps;
 
-    __host__ __device__ Source a(int batch, int first_row) const {
+    __host__ __device__ Source a(int batch, int first_row, int height_index) const {
       int const k = Config::kHasPrepass ? ceil_div<int>(problem.k, kTileK) * kTileK : problem.k;
       int const m = problem.m + (Config::kHasPrepass ? spare_rows(problem) : 0);
-      return {arguments.a, problem.a, a_routes, m, k, batch, first_row};
+      return {arguments.a, problem.a, a_routes[height_index], m, k, batch, first_row};
     }
     __host__ __device__ Source b(int batch, int first_row) const {
       return {arguments.b, problem.b, b_routes, int(problem.n), int(problem.k), batch, first_row};
@@ -109,11 +116,12 @@ struct Traits : Config {
 
   struct Params {
     bool all_by_tma;
+    bool is_held_back;  // See Prepass::holds_back.
     Handover handover;
     GroupList<kGrouping, Entry> calls;
 
     __device__ __forceinline__ Source a(Tile const& tile) const {
-      return calls[tile.group].a(tile.batch, tile.row);
+      return calls[tile.group].a(tile.batch, tile.row, height_index(tile));
     }
     __device__ __forceinline__ Source b(Tile const& tile) const {
       return calls[tile.group].b(tile.batch, tile.column);
