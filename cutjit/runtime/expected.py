@@ -13,8 +13,8 @@ from torch.nn import functional
 from cutjit.codegen.epilogue import Node, Number, Operand
 
 _FP32_ULP = 2.0**-23
-# Before Blackwell, fp8 tensor cores add with about 14 significant bits.
-_FP8_SUM_ERROR = 2.0**-13
+# Before Blackwell, fp8 tensor cores add with about 14 significant bits, and truncate every term of a stage.
+_FP8_SUM_ERROR = 2.0**-11
 
 _ARITHMETIC: dict[str, Callable[..., torch.Tensor]] = {
     "add": operator.add,

@@ -79,9 +79,11 @@ def test_a_narrower_last_band_leaves_no_tile_out(fields, shape):
 
 @pytest.mark.parametrize("tile", [(128, 128, 128), (128, 176, 128), (256, 128, 64), (128, 200, 128)], ids=str)
 def test_fp8_is_promoted_whole_or_in_halves_for_any_number_of_stages(tile):
-    config = kernel_of({"a": "e4m3", "b": "e4m3", "tile": tile, "cluster": (1, 1, 1)}).config
+    kernel = kernel_of({"a": "e4m3", "b": "e4m3", "tile": tile, "cluster": (1, 1, 1)})
     for stages in (1, 3, 4, 8, 19):
-        selftest.check(config, Shape(1500, 2900, stages * tile[2]))
+        a, b = (small_integers(rows, stages * tile[2], seed=rows) for rows in (1500, 2904))
+        found = kernel(a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn))
+        assert torch.equal(found, exact_product(a, b))
 
 
 @pytest.mark.parametrize("fields", [OFFSETS, LIST], ids=["offsets", "list"])
