@@ -82,6 +82,7 @@ def _cases() -> Iterator[Case]:
         (NVFP4, {}, 3),
         (W4A16, {"prepared": True}, 4),
         (MX_W4A16, {"quantize_a": True}, 5),
+        (MX_W4A16, {}, 5),
     ]
     for formats, options, step in kinds:
         for (i, (n, k)), (j, m) in itertools.product(enumerate(_LAYERS), enumerate(_ROWS)):

@@ -96,6 +96,12 @@ class Fp4Gemm {
     return ceil_div<size_t>(entries_bytes(count) + jobs_bytes, 256) * 256;
   }
 
+  static int box_height(Problem const& problem, int index) {
+    if (Traits::kHeights > 1) return Config::Mmas::kWidths[index];
+    if (Config::kGrouping == Grouping::kOffsets) return Config::kTileM;
+    return Config::Mmas::fitted_width(problem.m, ceil_div<int64_t>(problem.m, Config::kTileM));
+  }
+
   static Error plan(Entry& entry, bool& all_by_tma) {
     using A = typename Traits::A;
     using B = typename Traits::B;
@@ -103,10 +109,7 @@ class Fp4Gemm {
     std::fill_n(entry.a_routes, Traits::kHeights, entry.b_routes = {});
     if (problem.m == 0 || problem.n == 0 || problem.k == 0 || problem.batch == 0) return nullptr;
     for (int i = 0; i < Traits::kHeights; ++i) {
-      int const height =
-          Config::kGrouping == Grouping::kOffsets
-              ? Config::Mmas::kWidths[i]
-              : Config::Mmas::fitted_width(problem.m, ceil_div<int64_t>(problem.m, Config::kTileM));
+      int const height = box_height(problem, i);
       if (Error error = A::plan(entry.a_routes[i], entry.a_maps[i], entry.a(0, 0, i), problem.batch, height))
         return error;
     }

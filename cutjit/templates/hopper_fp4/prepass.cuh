@@ -44,13 +44,13 @@ struct Prepass {
     return batches_of(problem) * problem.m * expanded_strides(problem).row;
   }
 
-  // Whether the main kernel may start only once all before the prepass is complete. It can then read the
-  // offsets and the weights while the prepass runs. That costs nothing where it would have to wait anyway,
-  // for the start of more blocks than fit beside a main kernel.
+  // Whether the main kernel may start only once all work before the prepass is complete. It can then read the
+  // offsets and the weights while the prepass runs. Holding it back costs nothing if the prepass is too large
+  // to start beside an earlier main kernel, of which those with three consumers leave only idle SMs.
   static bool holds_back(Problem const& problem) {
-    constexpr int kMostBlocksBeside = 2;
+    constexpr int kMostBlocksPerSm = Config::kConsumerWarpgroups == 3 ? 1 : 2;
     int64_t const blocks = ceil_div<int64_t>(problem.m, kRows) * ceil_div<int64_t>(problem.k, kTileK);
-    return kGrouping == Grouping::kOffsets && blocks > kMostBlocksBeside * problem.sm_count;
+    return kGrouping == Grouping::kOffsets && blocks > kMostBlocksPerSm * problem.sm_count;
   }
 
   static __device__ __forceinline__ void run(Jobs const& jobs, uint8_t* smem) {

@@ -90,8 +90,10 @@ struct Traits : Config {
   }
 
   // A's boxes are only as high as a tile. With offsets, the host cannot know how high that will be, and plans
-  // a box for each instruction.
-  static constexpr int kHeights = kGrouping == Grouping::kOffsets ? Config::Mmas::kCount : 1;
+  // a box for each instruction. In a kernel that can narrow, that choice delays the start by more than it
+  // saves.
+  static constexpr int kHeights =
+      kGrouping == Grouping::kOffsets && !Config::kCanNarrow ? Config::Mmas::kCount : 1;
   static __device__ __forceinline__ int height_index(Tile const& tile) {
     return kHeights > 1 ? Config::Mmas::index_for(tile.row_end - tile.row) : 0;
   }
