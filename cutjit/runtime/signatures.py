@@ -54,7 +54,8 @@ def _read(value: Any, arguments: Arguments, slot: int) -> object:
         arguments[slot + 3] = factor
         return value.signature, data & _LOW_BITS, scales & _LOW_BITS
     address = arguments[slot + 2] = factor.data_ptr()
-    return value.signature, data & _LOW_BITS, scales & _LOW_BITS, address & _LOW_BITS, factor.requires_grad
+    flags = factor.requires_grad, factor.is_neg()
+    return value.signature, data & _LOW_BITS, scales & _LOW_BITS, address & _LOW_BITS, flags
 
 
 def _read_number(name: str, value: Any, arguments: Arguments) -> object:

@@ -119,6 +119,15 @@ def test_grouped_gemm_refuses(gpu, a, b, named, message):
     assert not gpu.launches
 
 
+def test_a_negated_global_scale_is_refused_after_a_plain_one(gpu):
+    a, b, scale = half(4, 64), fp4(8, 64), torch.tensor(2.0)
+    cutjit.gemm(a, cutjit.BlockScaled(b.data, b.scales, "nvfp4", global_scale=scale))
+    same_value_and_address = torch._neg_view(scale.neg_())
+    with pytest.raises(OperandError, match="negated view"):
+        cutjit.gemm(a, cutjit.BlockScaled(b.data, b.scales, "nvfp4", global_scale=same_value_and_address))
+    assert len(gpu.launches) == 1
+
+
 def test_a_kernel_refuses_operands_that_are_not_its_own(gpu):
     gpu.become("NVIDIA B200", 100, 148)
     kernel = cutjit.get_kernel(op="gemm", a="nvfp4", b="nvfp4", out_dtype="float16", schedule="1sm")
