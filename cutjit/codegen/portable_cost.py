@@ -23,25 +23,25 @@ from cutjit.codegen.portable_plan import Plan
 class Costs:
     """Fitted to timings on an H100 SXM by `python -m benchmarks.cost_fit`. Cycles are a scheduler's."""
 
-    fixed_us: float = 1.06
-    memory_slowdown: float = 1.05
-    memory_run_bytes: float = 28.3
+    fixed_us: float = 1.2
+    memory_slowdown: float = 1.14
+    memory_run_bytes: float = 22.2
     """What each run of a row that a block reads costs the memory besides its own bytes."""
-    nvfp4_word_cycles: float = 17.9
+    nvfp4_word_cycles: float = 22.2
     """For each 8 weights of a thread."""
-    mxfp4_word_cycles: float = 39.4
-    mma_cycles: float = 4.54
-    copy_cycles: float = 42.4
+    mxfp4_word_cycles: float = 27.2
+    mma_cycles: float = 3.4
+    copy_cycles: float = 39.7
     """For each 8 elements of A that a thread stages; so too the next two."""
-    decode_cycles: float = 84.4
-    quantize_cycles: float = 62.2
-    sum_cycles: float = 17.6
+    decode_cycles: float = 75.1
+    quantize_cycles: float = 87.2
+    sum_cycles: float = 15.3
     """For each sum that a thread finishes."""
-    cluster_cycles: float = 613.0
-    slice_latency_cycles: float = 1320.0
+    cluster_cycles: float = 559.0
+    slice_latency_cycles: float = 774.0
     """A slice takes a lone warp this, plus a share of its issue cycles. Other warps fill the gaps."""
-    dependent_share: float = 0.929
-    wave_cycles: float = 1230.0
+    dependent_share: float = 1.67
+    wave_cycles: float = 1620.0
     """Ending one wave of blocks and starting the next."""
 
 

@@ -29,37 +29,37 @@ _NARROW_WAVE_TIME = 0.7
 class Costs:
     """Fitted to timings on an H100 SXM by `python -m benchmarks.cost_fit`."""
 
-    issue_cycles: float = 1.26
+    issue_cycles: float = 1.27
     """For each instruction, when all warps of a scheduler compete with each other and with wgmma."""
-    issue_share_of_mma: float = 0.553
+    issue_share_of_mma: float = 0.555
     """How much of wgmma's time is lost to other instructions."""
-    alone_cycles: float = 2.3
+    alone_cycles: float = 2.27
     """For each instruction of one warp, which waits for its own results."""
-    alone_share_of_mma: float = 0.374
-    mma_slowdown: float = 0.925
-    power_slowdown: float = 0.716
+    alone_share_of_mma: float = 0.409
+    mma_slowdown: float = 0.933
+    power_slowdown: float = 0.765
     """With every SM's tensor cores busy, the clock drops."""
-    power_cycles_per_kb: float = 12.1
+    power_cycles_per_kb: float = 11.1
     """Reading from the L2 takes power too."""
-    shared_stage_discount: float = 0.914
+    shared_stage_discount: float = 0.895
     """It takes less with one row of tiles, where all blocks read the same lines of A at once."""
-    memory_efficiency: float = 0.816
-    group_slowdown: float = 1.05
+    memory_efficiency: float = 0.78
+    group_slowdown: float = 1.02
     """Uneven groups keep some blocks busy for longer than others."""
-    start_us: float = 2.23
-    group_us: float = 1.24
+    start_us: float = 2.21
+    group_us: float = 1.48
     """Reading the offsets and finding the first tile."""
-    prepass_us: float = 0.628
-    prepass_us_per_mb: float = 0.534
-    next_wave_us: float = 1.75
-    write_us_per_kb: float = 0.0169
-    reduce_us_per_kb: float = 0.0445
-    handover_us: float = 0.962
-    handover_us_per_kb: float = 0.00716
-    helper_us_per_kb: float = 0.0115
-    stream_k_slowdown: float = 1.07
+    prepass_us: float = 0.623
+    prepass_us_per_mb: float = 0.547
+    next_wave_us: float = 1.79
+    write_us_per_kb: float = 0.0168
+    reduce_us_per_kb: float = 0.0439
+    handover_us: float = 0.932
+    handover_us_per_kb: float = 0.0071
+    helper_us_per_kb: float = 0.0116
+    stream_k_slowdown: float = 1.06
     """Blocks that are at different places along K share less in the L2."""
-    stream_k_slowdown_per_mb: float = 0.00283
+    stream_k_slowdown_per_mb: float = 0.00266
     """They also read all of A at once, which may not fit there."""
 
 
