@@ -39,8 +39,9 @@ class Costs:
     """For each sum that a thread finishes."""
     cluster_cycles: float = 559.0
     slice_latency_cycles: float = 774.0
-    """A slice takes a lone warp this, plus a share of its issue cycles. Other warps fill the gaps."""
-    dependent_share: float = 1.67
+    """What a lone warp waits in each slice, besides its instructions. Other warps fill the gaps."""
+    dependent_slowdown: float = 1.67
+    """A lone warp's cycles for each that it issues in."""
     wave_cycles: float = 1620.0
     """Ending one wave of blocks and starting the next."""
 
@@ -78,8 +79,8 @@ def shortlist() -> Iterable[Mapping[str, Any]]:
     ]
 
 
-def _slice_cycles(config: KernelConfig, plan: Plan, costs: Costs) -> float:
-    """The issue cycles of one warp for one slice of K."""
+def _slice_cycles(config: KernelConfig, plan: Plan, costs: Costs) -> tuple[float, float]:
+    """How long one warp's slice of K occupies a scheduler, and how long it takes a warp that is alone."""
     assert config.arch is not None
     is_nvfp4 = config.b == "nvfp4"
     words = plan.warp_rows / 2
@@ -92,7 +93,9 @@ def _slice_cycles(config: KernelConfig, plan: Plan, costs: Costs) -> float:
         )
     word_cycles = costs.nvfp4_word_cycles if is_nvfp4 else costs.mxfp4_word_cycles
     issued = words * word_cycles + mmas * costs.mma_cycles + plan.staged_octets * octet_cycles
-    return max(issued, mmas * _TENSOR_CORE_CYCLES.get(config.arch, 0.0))
+    multiplying = mmas * _TENSOR_CORE_CYCLES.get(config.arch, 0.0)
+    alone = costs.slice_latency_cycles + max(costs.dependent_slowdown * issued, multiplying)
+    return max(issued, multiplying), alone
 
 
 def _busiest_sm_blocks(blocks: int, plan: Plan, gpu: Gpu) -> int:
@@ -115,16 +118,14 @@ def estimate_us(config: KernelConfig, shape: Shape, gpu: Gpu, costs: Costs = COS
     sm_blocks = _busiest_sm_blocks(blocks, plan, gpu)
     waves = math.ceil(sm_blocks / plan.blocks_per_sm)
     slices = shape.k / (tile_k * plan.split_k)
-    slice_cycles = _slice_cycles(config, plan, costs)
+    slice_cycles, lone_slice_cycles = _slice_cycles(config, plan, costs)
 
     finish_cycles = costs.sum_cycles * tile_m * plan.warp_rows / 32 + costs.cluster_cycles * (
         plan.split_k > 1
     )
     warp_cycles = (slices + math.ceil(slices)) / 2 * slice_cycles + finish_cycles
     issue_cycles = sm_blocks * plan.threads / warp.SCHEDULER_THREADS * warp_cycles
-    waiting_cycles = (
-        waves * math.ceil(slices) * (costs.slice_latency_cycles + costs.dependent_share * slice_cycles)
-    )
+    waiting_cycles = waves * math.ceil(slices) * lone_slice_cycles
     sm_cycles = overlapped(issue_cycles, waiting_cycles, sharpness=3) + (waves - 1) * costs.wave_cycles
 
     weight_bytes = shape.batch * used_groups * shape.n * shape.k * warp.element_bytes(config.b)
