@@ -15,7 +15,8 @@ __host__ __device__ constexpr T ceil_div(T value, T divisor) {
 }
 
 // Blocks until the stream's earlier work is complete and visible. A kernel launched with `overlap` may
-// prefetch into L2 before this, but must not read or write global memory.
+// prefetch into L2 before this, but must not read or write global memory. The exception is a kernel whose
+// predecessor waits before it calls `allow_next_grid`: it may read what that predecessor does not write.
 __device__ __forceinline__ void wait_for_previous_grid() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
