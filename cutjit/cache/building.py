@@ -87,6 +87,7 @@ def build(key: str, recipe: Recipe, tools: Toolchain, place: store.Store, *, rep
                 f"Building {miss.describe(recipe.config)} failed: {error}. "
                 "Free some space, or set CUTJIT_CACHE_DIR to a folder that has some."
             ) from None
+    place.clear_debris()  # The builder that this one waited for may have been killed.
     counters.add(compile_seconds=outcome.seconds)
     if outcome.library is None:
         raise _failure(key, recipe, outcome.log)

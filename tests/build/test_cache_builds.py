@@ -118,7 +118,12 @@ def test_a_killed_builder_takes_its_compiler_along_and_a_waiter_finishes(tmp_pat
     home, stalled = stalling_nvcc(tmp_path)
     builder = start(ANSWER, CUDA_HOME=home)
     compiler_pid = stalled()
-    waiter = start("print('asking', file=sys.stderr, flush=True);" + ANSWER)
+    waiter = start(f"""
+        from cutjit.cache import locks
+        building = locks.building
+        locks.building = lambda *rest: print("asking", file=sys.stderr, flush=True) or building(*rest)
+        {ANSWER}
+    """)
     assert waiter.stderr.readline() == "asking\n"
     assert cache.lookup(tiny()) is None
     builder.kill()
