@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from cutjit.deploy.tuning.tuner import tune
     from cutjit.runtime.block_scaled import BlockScaled
     from cutjit.runtime.kernel import Kernel, configs, get_kernel
+    from cutjit.runtime.ops.joining import cat, stack
     from cutjit.runtime.ops.operations import gemm, gemv, grouped_gemm
     from cutjit.runtime.ops.quantize import prepare, quantize
     from cutjit.runtime.ops.scaled_mm import scaled_mm
@@ -43,6 +44,7 @@ __all__ = [
     "LaunchError",
     "OperandError",
     "ToolchainError",
+    "cat",
     "configs",
     "export",
     "gemm",
@@ -55,6 +57,7 @@ __all__ = [
     "quantize",
     "scaled_mm",
     "select",
+    "stack",
     "stats",
     "tune",
 ]
@@ -63,6 +66,7 @@ _HOMES = {
     "BlockScaled": "runtime.block_scaled",
     "Kernel": "runtime.kernel",
     "KernelConfig": "codegen.config",
+    "cat": "runtime.ops.joining",
     "configs": "runtime.kernel",
     "export": "deploy.exporting.writing",
     "gemm": "runtime.ops.operations",
@@ -74,6 +78,7 @@ _HOMES = {
     "quantize": "runtime.ops.quantize",
     "scaled_mm": "runtime.ops.scaled_mm",
     "select": "runtime.schedule.selection",
+    "stack": "runtime.ops.joining",
     "stats": "cache",
     "tune": "deploy.tuning.tuner",
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Collection
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from cutjit.codegen.formats import BLOCK_FORMATS, DATA_LAYOUTS, SCALE_LAYOUTS
 from cutjit.errors import OperandError
 from cutjit.runtime.tensors import global_scales, layouts, packed, quantize_torch, relayout
 from cutjit.runtime.tensors.global_scales import GlobalScale
+
+Index = int | slice | EllipsisType
 
 _block_format = spelling.one_of(BLOCK_FORMATS)
 SLICE_LIMITS = ("shares_global_scale", "shares_scale_padding", "is_copy")
@@ -56,7 +59,7 @@ class BlockScaled:
     format: str
     scale_layout: str
     data_layout: str
-    # What a slice has in common with rows outside it, and whether it is a copy, which no write may go to.
+    # What a slice shares with the rest of the whole, and whether it is a copy, which no write may go to.
     shares_global_scale = False
     shares_scale_padding = False
     is_copy = False
@@ -146,12 +149,19 @@ class BlockScaled:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> BlockScaled:
-        """Picks matrices or rows, by numbers and slices; K cannot be indexed.
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> BlockScaled:
+        """Picks matrices and rows by numbers and slices, and whole blocks of K by a slice.
 
-        The result is a view or, if it cuts through the tiles of a swizzled layout, a row-major copy.
+        The result is a view, or a copy if it cuts through the tiles of a swizzled layout.
         """
         picks = self._read_index(index)
+        if len(picks) < self.ndim:
+            return self._rows(picks)
+        first, end = self._read_columns(picks[-1])
+        is_whole = all(pick == slice(None) for pick in picks[:-1])
+        return (self if is_whole else self._rows(picks[:-1]))._columns(first, end)
+
+    def _rows(self, picks: tuple[int | slice, ...]) -> BlockScaled:
         data, scales, factor = self.checked()
         is_shared, scale_picks, shares_padding = self.shares_global_scale, picks, self.shares_scale_padding
         if len(picks) == self.ndim - 1 and (self.scale_layout, self.data_layout) != ("row_major",) * 2:
@@ -168,28 +178,62 @@ class BlockScaled:
             if factor.ndim > 0:
                 factor = global_scales.shaped(by_row[picks], tuple(data[picks].shape[:-1]))
         part = self.with_tensors(data[picks], scales[scale_picks], factor)
-        object.__setattr__(part, "shares_global_scale", is_shared)
-        object.__setattr__(part, "shares_scale_padding", shares_padding)
-        object.__setattr__(part, "is_copy", self.is_copy)
-        return part
+        return part._limited(self, shares_global_scale=is_shared, shares_scale_padding=shares_padding)
+
+    def _columns(self, first: int, end: int) -> BlockScaled:
+        if end - first == self.shape[-1]:
+            return self
+        format, tile = BLOCK_FORMATS[self.format], DATA_LAYOUTS[self.data_layout]
+        is_direct = tile.rows == 1 and first % tile.columns == 0 and end % tile.columns == 0
+        data_layout = self.data_layout if is_direct else "row_major"
+        plain = relayout.with_torch(self.parts, self.format, data_layout, "row_major")
+        data = plain.data[..., first * format.element_bits // 8 : end * format.element_bits // 8]
+        cut = plain._replace(data=data, scales=plain.scales[..., first // format.block : end // format.block])
+        if is_direct and self.scale_layout == "row_major":
+            return self.with_parts(cut)._limited(self, shares_global_scale=True)
+        if layouts.fills_tiles(self.data_layout, (*self.shape[:-1], end - first)):
+            data_layout = self.data_layout
+        copy = self.with_parts(relayout.with_torch(cut, self.format, data_layout, self.scale_layout)).apart()
+        return copy._limited(copy, is_copy=True)
+
+    def _limited(self, whole: BlockScaled, **limits: bool) -> BlockScaled:
+        """Gives a new slice these `SLICE_LIMITS`, and otherwise those of what it was cut from."""
+        for name in SLICE_LIMITS:
+            object.__setattr__(self, name, limits.get(name, getattr(whole, name)))
+        return self
 
     def _copy_of(self, picks: tuple[int | slice, ...]) -> BlockScaled:
         matrices = self[picks[0]] if len(picks) == 2 else self
         rows = picks[-1:] if matrices.ndim == 2 else (slice(None), picks[-1])
         copy = matrices._relaid("row_major", "row_major")[rows].apart()
-        object.__setattr__(copy, "is_copy", True)
-        return copy
+        return copy._limited(copy, is_copy=True)
 
     def _read_index(self, index: Any) -> tuple[int | slice, ...]:
         picks = index if isinstance(index, tuple) else (index,)
-        if not 0 < len(picks) < self.ndim:
-            raise OperandError(f"{self!r} cannot be indexed along K, its last dimension.")
+        for place in [place for place, pick in enumerate(picks) if pick is ...][:1]:
+            picks = (*picks[:place], *[slice(None)] * (self.ndim + 1 - len(picks)), *picks[place + 1 :])
+        if not 0 < len(picks) <= self.ndim:
+            raise OperandError(f"{self!r} takes 1 to {self.ndim} indices, not {len(picks)}.")
         try:
             return tuple(pick if isinstance(pick, slice) else operator.index(pick) for pick in picks)
         except TypeError:
             raise OperandError(
                 f"BlockScaled takes numbers and slices, not {spelling.quoted(index)}."
             ) from None
+
+    def _read_columns(self, pick: int | slice) -> tuple[int, int]:
+        if not isinstance(pick, slice) or pick.step not in (None, 1):
+            raise OperandError(
+                f"{self!r} takes only a slice with no step along K, not {spelling.quoted(pick)}."
+            )
+        first, end, _ = pick.indices(self.shape[-1])
+        end, block = max(first, end), BLOCK_FORMATS[self.format].block
+        if first % block or end % block:
+            raise OperandError(
+                f"{first}:{end} would cut a block of K, whose elements share a scale. Cut {self.format} at "
+                f"multiples of {block}."
+            )
+        return first, end
 
     def _whole_tiles(self, rows: int | slice) -> slice | None:
         """The rows of `scales` that go with `rows`, if the layouts allow a view of them."""

@@ -131,7 +131,7 @@ def test_tensors_that_do_not_fit_are_refused(data, scales, keywords, message):
         BlockScaled(data, scales, "nvfp4", **keywords)
 
 
-@pytest.mark.parametrize("index", [(0, 1), [0, 1], None, ...])
-def test_k_and_fancy_indices_are_refused(index):
+@pytest.mark.parametrize("index", [(0, 1), [0, 1], None, (0, 0, 0), (..., ...), (0, slice(0, 64, 2))])
+def test_single_elements_and_fancy_indices_are_refused(index):
     with pytest.raises(cutjit.OperandError):
         cutjit.quantize(normal(4, 64), "nvfp4")[index]

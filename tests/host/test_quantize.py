@@ -197,7 +197,7 @@ def test_filling_a_slice_never_rescales_the_rest(index):
     before, part = whole.dequantize(), whole[index]
     x = 100 * torch.ones(part.shape)
     for out in (part, part[:]):
-        with pytest.raises(cutjit.OperandError, match="also serves other rows"):
+        with pytest.raises(cutjit.OperandError, match="also serves other values"):
             cutjit.quantize(x, "nvfp4", out=out)
     assert torch.equal(whole.dequantize(), before)
     cutjit.quantize(x, "nvfp4", out=part, global_scale=part.global_scale)

@@ -10,15 +10,10 @@ from cutjit.runtime.block_scaled import BlockScaled
 from cutjit.runtime.launch.overlap import Footprint
 from cutjit.runtime.launch.plans import note_writes
 from cutjit.runtime.tensors import layouts
-from cutjit.runtime.tensors.global_scales import GlobalScale
+from cutjit.runtime.tensors.global_scales import GlobalScale, distinct
 
 _RUN_ELEMENTS = 16
 """What one thread of a kernel stores."""
-
-
-def _room(held: torch.Tensor) -> torch.Tensor:
-    """A slice repeats its group's global scale for each row, and there is room for just the one."""
-    return held[tuple(slice(None if stride else 1) for stride in held.stride())] if held.ndim else held
 
 
 def _check_global_scale(out: BlockScaled, factor: GlobalScale | None) -> None:
@@ -31,13 +26,13 @@ def _check_global_scale(out: BlockScaled, factor: GlobalScale | None) -> None:
             )
     elif out.shares_global_scale and factor is not held:
         raise OperandError(
-            "out is a slice whose global scale also serves other rows, which a new one would rescale. Pass "
+            "out is a slice whose global scale also serves other values, which a new one would rescale. Pass "
             "global_scale=out.global_scale, or give the whole one global scale for each row or group."
         )
     elif factor is None and held.ndim:
         raise OperandError("out has several global scales, but only one is computed; pass global_scale.")
     elif isinstance(factor, torch.Tensor) and factor is not held:
-        room = _room(held)
+        room = distinct(held)
         if torch.broadcast_tensors(room, factor)[0].shape != room.shape:  # type: ignore[no-untyped-call]
             raise OperandError(
                 f"global_scale has shape {list(factor.shape)}, but out has room for {list(room.shape)}."
@@ -89,7 +84,7 @@ def suits_a_kernel(out: BlockScaled, x: torch.Tensor) -> bool:
 def _set_global_scale(out: BlockScaled, factor: GlobalScale | None) -> None:
     held = out.global_scale
     if isinstance(held, torch.Tensor) and factor is not None and factor is not held:
-        _room(held).copy_(factor) if isinstance(factor, torch.Tensor) else _room(held).fill_(factor)
+        distinct(held).copy_(factor) if isinstance(factor, torch.Tensor) else distinct(held).fill_(factor)
 
 
 def begin(out: BlockScaled, factor: GlobalScale | None) -> None:

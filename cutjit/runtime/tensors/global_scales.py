@@ -72,6 +72,13 @@ def shaped(value: GlobalScale, leading: tuple[int, ...]) -> GlobalScale:
     return value
 
 
+def distinct(scales: torch.Tensor) -> torch.Tensor:
+    """A view without the repeats of dimensions that were expanded."""
+    return (
+        scales[tuple(slice(None if stride else 1) for stride in scales.stride())] if scales.ndim else scales
+    )
+
+
 def refuse(format: str, value: Any) -> None:
     """Raises `OperandError` for a global scale other than 1, which only NVFP4 has."""
     if value is not None and not (isinstance(value, int | float) and value == 1):

@@ -95,6 +95,11 @@ def byte_strides(tensor: torch.Tensor) -> tuple[int, int]:
     return row * size, strides[0] * size if len(shape) == 3 and shape[0] > 1 else 0
 
 
+def fills_tiles(data_layout: str, shape: tuple[int, ...]) -> bool:
+    rows, k = (1, *shape)[-2:]
+    return rows % DATA_LAYOUTS[data_layout].rows == 0 and k % DATA_LAYOUTS[data_layout].columns == 0
+
+
 def check_data_layout(layout: str, format: str, shape: tuple[int, ...]) -> None:
     """Raises `OperandError` unless values of this format and shape can be stored in `layout`."""
     if layout == "row_major":
