@@ -38,6 +38,12 @@ def _operand(config, name, problem, arguments, batch, needs):
     rows, k = problem.m if name == "a" else problem.n, problem.k
     data, scales, *factor = arguments[:4] if name == "a" else arguments[4:8]
     layout, alignment = getattr(config, f"{name}_layout") or "row_major", getattr(needs, f"{name}_bytes")
+    if format in reference.FP8_BLOCKS:
+        data = _view(data, torch.uint8, (batch, rows, k), (*strides.data[::-1], 1), alignment)
+        shape = reference.fp8_scale_shape(format, batch, rows, k)
+        return cutjit.BlockScaled(
+            data, _view(scales, torch.float32, shape, (*strides.scales[::-1], 4)), format
+        )
     if format not in reference.BLOCKS:
         dtype, is_rows = getattr(torch, format), layout == "row_major"
         shape = (batch, rows, k) if is_rows else (batch, k, rows)
@@ -78,7 +84,7 @@ def _epilogue_operand(operand, fields, extents, needs):
 
 def _write(target, source):
     target.data.copy_(source.data)
-    target.scales.view(len(target), -1).copy_(source.scales.reshape(len(target), -1))
+    target.scales.copy_(source.scales.reshape(target.scales.shape))
 
 
 def _rewrite(resolved, problem, arguments):
@@ -114,17 +120,18 @@ def _multiplied(resolved, problem, arguments, up_fields):
     if config.quantize_a:
         factor = _factor(*arguments[2:4], (batch, m), problem.a.global_scale[::-1])
         a = reference.quantized(
-            a.nan_to_num(), config.b, global_scale=factor, scale_rounding=config.scale_rounding
+            a.nan_to_num(), config.rounded_format, global_scale=factor, scale_rounding=config.scale_rounding
         )
+    rounds = (config.rounded_format or config.a) in reference.FP8_BLOCKS and config.b in ("nvfp4", "mxfp4")
+    values = reference.beside_fp8 if rounds else reference.decode
     if not config.takes_up:
         rows = 2 * n if config.gating else n
-        return reference.accumulated(
-            a, _operand(config, "b", problem._replace(n=rows), arguments, batch, needs)
-        )
+        b = _operand(config, "b", problem._replace(n=rows), arguments, batch, needs)
+        return reference.accumulated(a, values(b))
     strides = abi.OperandStrides(*(abi.Strides(*up_fields[i : i + 2]) for i in (4, 6, 8)))
     gate = _operand(config, "b", problem, arguments, batch, needs)
     up = _operand(config, "b", problem._replace(b=strides), (*arguments[:4], *up_fields[:4]), batch, needs)
-    return reference.accumulated(a, torch.cat([reference.decode(gate), reference.decode(up)], dim=-2))
+    return reference.accumulated(a, torch.cat([values(gate), values(up)], dim=-2))
 
 
 def _stored_sums(config, problem, arguments):

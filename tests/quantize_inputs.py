@@ -33,3 +33,15 @@ def near_nvfp4_ties(rows):
     nudged = (ties.unsqueeze(1) + torch.tensor([-2, -1, 0, 1, 2, 0], dtype=torch.int32)[:, None]).clamp(min=0)
     signs = torch.tensor([1.0] * 8 + [-1.0] * 8)
     return (nudged.view(torch.float32) * signs).flatten(1), global_scales[:, 0]
+
+
+def near_fp8_ties(dtype, rows=1024):
+    """Rows of any size, whose values lie within a last place of a boundary between e4m3 codes."""
+    generator = torch.Generator().manual_seed(0)
+    exponents = torch.randint(-145, 117, (rows, 1), generator=generator)
+    scales = (1 + torch.rand(rows, 1, generator=generator)).double() * 2.0 ** exponents.double()
+    codes = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).double()
+    ties = (torch.cat([(codes[1:] + codes[:-1]) / 2, codes[-1:], codes[:1]]) * scales).float()
+    nudges = torch.randint(-1, 2, ties.shape, generator=generator, dtype=torch.int32)
+    signs = torch.randint(2, ties.shape, generator=generator) * 2 - 1
+    return ((ties.view(torch.int32) + nudges).clamp(min=0).view(torch.float32) * signs).to(dtype)

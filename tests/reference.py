@@ -16,6 +16,8 @@ from bounded import FP32_ULP, Expected, as_given, evaluated
 import cutjit
 
 BLOCKS = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32}
+FP8_BLOCKS = {"fp8_rowwise": (1, 2**31), "fp8_1x128": (1, 128), "fp8_128x128": (128, 128)}
+"""The rows and the columns that share a float32 scale."""
 SCALE_PADDING = {"row_major": (1, 1), "128x4": (128, 4), "aiter": (256, 8)}
 NAN_SCALE = {"nvfp4": 0x7F, "mxfp4": 0xFF, "mxfp8": 0xFF}
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -75,6 +77,21 @@ def nibble_offsets(layout, rows, k, device):
     return n * k + e
 
 
+def fp8_scale_shape(format, *shape):
+    *batch, rows, k = (1, *shape)[-max(len(shape), 2) :]
+    blocks = (
+        -(-extent // block)
+        for extent, block in zip((rows, max(k, format == "fp8_rowwise")), FP8_BLOCKS[format], strict=True)
+    )
+    return (*batch, *blocks)[-len(shape) :]
+
+
+def _by_element(scales, format, shape):
+    rows, columns = (torch.arange(extent, device=scales.device) for extent in (1, *shape)[-2:])
+    block_rows, block = FP8_BLOCKS[format]
+    return torch.atleast_2d(scales)[..., rows[:, None] // block_rows, columns // block].reshape(shape)
+
+
 def decode(x):
     """The float64 values of a `BlockScaled` or a tensor, global scale included."""
     if isinstance(x, torch.Tensor):
@@ -82,6 +99,8 @@ def decode(x):
     batch, rows, k = (1, 1, *x.shape)[-3:]
     if 0 in x.shape:
         return torch.zeros(x.shape, dtype=torch.float64, device=x.device)
+    if x.format in FP8_BLOCKS:
+        return _look_up(E4M3, x.data) * _by_element(x.scales.double(), x.format, x.shape)
     data, block = x.data.reshape(batch, -1), BLOCKS[x.format]
     if x.format == "mxfp8":
         elements = _look_up(E4M3, data)
@@ -132,7 +151,7 @@ def random_tensor(dtype, *shape, seed=None, device=None):
 
 def random_operand(format, *shape, seed=None, device=None, data_layout="row_major", **block_scaled):
     """A random [..., rows, K] in any format of a config: every element code, and scales over four octaves."""
-    if format not in BLOCKS:
+    if format not in BLOCKS | FP8_BLOCKS:
         values = random_tensor(format, *shape, seed=seed, device=device)
         return values.mT.contiguous().mT if data_layout == "column_major" else values
     device = device or DEVICE
@@ -141,7 +160,10 @@ def random_operand(format, *shape, seed=None, device=None, data_layout="row_majo
     def draw(low, high, extents):
         return torch.randint(low, high, extents, generator=generator, device=device, dtype=torch.uint8)
 
-    codes = draw(0, 0x48, shape) | draw(0, 2, shape) << 7 if format == "mxfp8" else draw(0, 16, shape)
+    codes = draw(0, 0x48, shape) | draw(0, 2, shape) << 7 if "fp8" in format else draw(0, 16, shape)
+    if format in FP8_BLOCKS:
+        octaves = torch.rand(fp8_scale_shape(format, *shape), generator=generator, device=device)
+        return cutjit.BlockScaled(codes, torch.exp2(-4 * octaves), format)
     scale_range = (0x18, 0x38) if format == "nvfp4" else (123, 127)
     scale_codes = draw(*scale_range, (*shape[:-1], shape[-1] // BLOCKS[format]))
     return encode(codes, scale_codes, format, data_layout=data_layout, **block_scaled)
@@ -155,8 +177,36 @@ def _nearest(magnitudes, table):
     return grid[torch.where(below % 2 == 0, below, above)]
 
 
+def _quantized_to_fp8(x, format):
+    shape = fp8_scale_shape(format, *x.shape)
+    numbers = _by_element(torch.arange(math.prod(shape), device=x.device).view(shape), format, x.shape)
+    amax = x.new_zeros(math.prod(shape)).scatter_reduce(0, numbers.flatten(), x.abs().flatten(), "amax")
+    scales = (amax.double() / 448).float()[numbers]
+    magnitudes = _nearest((x.abs() / scales).nan_to_num(0, 0), E4M3[:0x7F])
+    return magnitudes.double() * x.sign() * scales.double()
+
+
+def beside_fp8(w):
+    """The float64 values that FP4 weights with finite scales have on fp8 tensor cores."""
+    batch, rows, k = (1, 1, *w.shape)[-3:]
+    plain = cutjit.BlockScaled(
+        w.data, w.scales, w.format, scale_layout=w.scale_layout, data_layout=w.data_layout
+    )
+    block, values = BLOCKS[w.format], decode(plain)
+    codes = w.scales.reshape(batch, -1)[:, scale_offsets(w.scale_layout, rows, k // block, w.device)]
+    scales = _look_up(E4M3[:128] * 2 if w.format == "nvfp4" else E8M0, codes).reshape(*w.shape[:-1], -1)
+    for first in range(0, k, 128):
+        largest = scales[..., first // block : (first + 128) // block].amax(-1, keepdim=True)
+        unit = 2 ** (largest.clamp(min=2.0**-127).log2() + 1e-9).floor() / 32
+        own = values[..., first : first + 128]
+        own.copy_(_nearest(own.abs() / unit, E4M3[:0x7F]) * own.sign() * unit)
+    return values * as_given(w.global_scale, w.device)[..., None]
+
+
 def quantized(x, format, *, global_scale=None, scale_rounding="even"):
     """The float64 values that finite `x` has after quantisation. A tensor scale broadcasts against rows."""
+    if format in FP8_BLOCKS:
+        return _quantized_to_fp8(x.detach().float(), format)
     blocks = x.detach().float().unflatten(-1, (-1, BLOCKS[format]))
     amax = blocks.abs().amax(-1, keepdim=True)
     if format == "nvfp4":

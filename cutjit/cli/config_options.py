@@ -8,16 +8,18 @@ from typing import Annotated, Any
 import typer
 
 from cutjit.codegen.config import FIELDS, HOW_FIELDS, KernelConfig
+from cutjit.codegen.formats import FORMATS
 
 _HELP = {
     "op": "gemm, gemv, grouped_gemm or quantize.",
-    "a": "A's format: nvfp4, mxfp4, mxfp8, float16, bfloat16, float8_e4m3fn or float8_e5m2.",
+    "a": f"A's format: {', '.join(FORMATS)}.",
     "b": "B's format.",
     "out_dtype": "float16, bfloat16, float32, float8_e4m3fn or a block-scaled format.",
     "epilogue": "A program such as 'relu(alpha * acc + bias)'.",
     "dtypes": "Of matrices that differ from the result, such as stream=float32,residual=float16.",
     "gating": "pair, halves or interleaved, for an epilogue of gate and up.",
     "quantize_a": "false, true, fused or separate.",
+    "a_format": "The format that A is rounded to, such as fp8_rowwise. It implies --quantize-a.",
     "scale_rounding": "even, floor or ceil.",
     "a_scale_layout": "row_major, 128x4 or aiter.",
     "b_scale_layout": "As --a-scale-layout.",

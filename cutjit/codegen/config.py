@@ -11,7 +11,7 @@ from typing import Any
 from cutjit.codegen import spelling
 from cutjit.codegen.builder import class_names
 from cutjit.codegen.epilogue import operands_of, read_epilogue
-from cutjit.codegen.formats import OUT_DTYPES
+from cutjit.codegen.formats import OUT_DTYPES, suited_to
 from cutjit.codegen.gpus import read_arch
 from cutjit.codegen.operands import Operand
 from cutjit.codegen.operations import OPERATIONS, Operation, operation_of
@@ -28,6 +28,7 @@ _READERS: dict[str, spelling.Reader] = {
     "dtypes": spelling.dtypes,
     "gating": spelling.one_of(("pair", "halves", "interleaved")),
     "quantize_a": spelling.way_to_quantize,
+    "a_format": spelling.block_format,
     "scale_rounding": spelling.scale_rounding,
     "a_scale_layout": spelling.scale_layout,
     "b_scale_layout": spelling.scale_layout,
@@ -76,6 +77,7 @@ class KernelConfig:
     dtypes: tuple[tuple[str, str], ...] | None = None
     gating: str | None = None
     quantize_a: bool | str | None = None
+    a_format: str | None = None
     scale_rounding: str | None = None
     a_scale_layout: str | None = None
     b_scale_layout: str | None = None
@@ -115,6 +117,11 @@ class KernelConfig:
     def matrix_dtype(self) -> str | None:
         """Of those of the epilogue's matrices that `dtypes` does not name."""
         return self.out_dtype if self.out_dtype in (None, *OUT_DTYPES) else "bfloat16"
+
+    @property
+    def rounded_format(self) -> str | None:
+        """The format that a plain A is rounded to, if it is."""
+        return self.a_format or (suited_to(self.b) if self.quantize_a else None)
 
     @property
     def takes_up(self) -> bool:
@@ -192,6 +199,19 @@ def unchecked_replace(config: KernelConfig, /, **canonical: Any) -> KernelConfig
     changed = object.__new__(KernelConfig)
     changed.__dict__.update(config.__dict__, **canonical)
     return changed
+
+
+def with_a_format(config: KernelConfig) -> KernelConfig:
+    """The one form of a request to round A: `quantize_a`, with `a_format` unless that is what suits B.
+
+    An A that has the format already needs neither.
+    """
+    if config.a_format is None or not config.operation.multiplies:
+        return config
+    if config.a_format == config.a:
+        return unchecked_replace(config, a_format=None, quantize_a=None)
+    named = None if config.a_format == suited_to(config.b) else config.a_format
+    return unchecked_replace(config, a_format=named, quantize_a=config.quantize_a or True)
 
 
 def as_config(config: KernelConfig | Mapping[str, Any] | None = None, /, **fields: Any) -> KernelConfig:

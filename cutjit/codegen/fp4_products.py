@@ -2,13 +2,13 @@
 
 from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.family import Legal, Shape
-from cutjit.codegen.formats import BLOCK_FORMATS, DATA_LAYOUTS, SCALE_LAYOUTS, has_global_scale
+from cutjit.codegen.formats import BLOCK_FORMATS, DATA_LAYOUTS, SCALE_LAYOUTS, has_scale_rounding
 
 ANY_DATA_LAYOUT = Legal(tuple(DATA_LAYOUTS), "packed data runs along K")
 
 
 def scale_rounding(config: KernelConfig) -> Legal | None:
-    quantizes_to_mx = config.quantize_a and not has_global_scale(config.b)
+    quantizes_to_mx = has_scale_rounding(config.rounded_format)
     return Legal(["even", "floor", "ceil"], "these are the roundings") if quantizes_to_mx else None
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from cutjit.codegen.config import FIELDS, HOW_FIELDS, KernelConfig, unchecked_replace
 from cutjit.codegen.epilogue import configs
 from cutjit.codegen.family import Family, Legal, all_families
+from cutjit.codegen.formats import BLOCK_FORMATS, FORMATS
 from cutjit.codegen.gpus import ARCHS
 from cutjit.codegen.lowering import Lowering, View, lift, lowerings
 from cutjit.codegen.spelling import shown
@@ -185,7 +186,8 @@ def _refusal(dead_ends: Sequence[_DeadEnd]) -> ConfigError:
 
 
 def _families_serving(config: KernelConfig) -> list[Family]:
-    return [family for family in _FAMILIES if config.arch in family.archs and family.serves(config)]
+    able = (family for family in _FAMILIES if not config.a_format or "a_format" in family.rules)
+    return [family for family in able if config.arch in family.archs and family.serves(config)]
 
 
 def _routes(config: KernelConfig, unnamed_views: bool) -> list[tuple[Family, Lowering]]:
@@ -216,6 +218,18 @@ def _check_view_is_named(config: KernelConfig) -> None:
     raise ConfigError(f"{fault}. Legal: {', '.join(map(shown, schedules))}.")
 
 
+def _pairs_that_work(config: KernelConfig) -> str:
+    """A sentence that gives the other formats of A that go with this B, or else those of B for this A."""
+    if not config.operation.multiplies:
+        return ""
+    plain = KernelConfig(op=config.op, a=config.a, b=config.b, arch=config.arch)
+    for kept, name in (("b", "a_format"),) if config.rounded_format else (("b", "a"), ("a", "b")):
+        tried = BLOCK_FORMATS if name == "a_format" else FORMATS
+        if found := [each for each in tried if _routes(unchecked_replace(plain, **{name: each}), True)]:
+            return f" With {kept}={getattr(config, kept)} on {config.arch}, {name} may be {', '.join(found)}."
+    return ""
+
+
 def routes(config: KernelConfig, *, unnamed_views: bool = False) -> list[tuple[Family, Lowering]]:
     """The families for a config's operation, formats and target, each with the config as it would see it.
 
@@ -231,7 +245,9 @@ def routes(config: KernelConfig, *, unnamed_views: bool = False) -> list[tuple[F
     _check_view_is_named(config)
     elsewhere = [arch for arch in ARCHS if _routes(unchecked_replace(config, arch=arch), unnamed_views)]
     operands = f"a={config.a}" + (f", b={config.b}" if config.b else "")
+    operands += f", a_format={config.a_format}" if config.a_format else ""
     remedy = f"It is available on {', '.join(elsewhere)}." if elsewhere else "No target has it."
+    remedy += _pairs_that_work(config)
     raise ConfigError(f"No kernel computes op={config.op} with {operands} on {config.arch}. {remedy}")
 
 

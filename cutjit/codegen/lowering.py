@@ -17,7 +17,7 @@ from cutjit.codegen import epilogue
 from cutjit.codegen.config import HOW_FIELDS, KernelConfig, unchecked_replace
 from cutjit.codegen.epilogue import configs
 from cutjit.codegen.family import Shape, float_outputs
-from cutjit.codegen.formats import BLOCK_FORMATS
+from cutjit.codegen.formats import BLOCK_FORMATS, suited_to
 from cutjit.codegen.operands import transposed_keyword
 from cutjit.errors import ConfigError
 
@@ -122,8 +122,8 @@ def _ways_to_quantize(config: KernelConfig) -> Iterator[Lowering]:
         return
     if config.b not in BLOCK_FORMATS or config.a in BLOCK_FORMATS:
         raise ConfigError(
-            f"quantize_a is refused with a={config.a}, b={config.b}: it quantises a plain A to the "
-            "block-scaled format of B. Leave it out."
+            f"{'a_format' if config.a_format else 'quantize_a'} is refused with a={config.a}, b={config.b}: "
+            "it quantises a plain A for a block-scaled B. Leave it out."
         )
     if config.quantize_a != "separate":
         yield Lowering(unchecked_replace(config, quantize_a="fused"))
@@ -131,12 +131,13 @@ def _ways_to_quantize(config: KernelConfig) -> Iterator[Lowering]:
         quantizer = KernelConfig(
             op="quantize",
             a=config.a,
-            out_dtype=config.b,
+            out_dtype=config.rounded_format,
             scale_rounding=config.scale_rounding,
             a_layout=config.a_layout,
             arch=config.arch,
         )
-        product = unchecked_replace(config, a=config.b, a_layout=None, quantize_a=None, scale_rounding=None)
+        left = dict.fromkeys(("a_layout", "quantize_a", "a_format", "scale_rounding"))
+        product = unchecked_replace(config, a=config.rounded_format, **left)
         yield Lowering(product, quantizer=quantizer)
 
 
@@ -185,6 +186,7 @@ def lift(config: KernelConfig, view: View | None, quantizer: KernelConfig | None
             a=quantizer.a,
             a_layout=quantizer.a_layout,
             quantize_a="separate",
+            a_format=None if quantizer.out_dtype == suited_to(config.b) else quantizer.out_dtype,
             scale_rounding=quantizer.scale_rounding,
         )
     return config

@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
-from cutjit.codegen.formats import ELEMENT_BITS, OUT_DTYPES
+from cutjit.codegen.formats import BLOCK_FORMATS, ELEMENT_BITS, OUT_DTYPES
 from cutjit.errors import ConfigError
 
 Reader = Callable[[str, Any], Any]
@@ -200,6 +200,13 @@ element_format = one_of(
         r"nf4|u?int[48]": "No format here has those values; quantise the original weights again.",
     },
 )
+
+
+def block_format(field: str, value: Any) -> str:
+    name: str = element_format(field, value)
+    if name not in BLOCK_FORMATS:
+        raise ConfigError(f"{field}={name} has no scales; it must be one of {', '.join(BLOCK_FORMATS)}.")
+    return name
 
 
 def dtypes(field: str, value: Any) -> tuple[tuple[str, str], ...]:

@@ -80,8 +80,11 @@ class Expected:
     def quantized(self, format: Format) -> Expected:
         """With room for the widest step between a block's values, and for the rounding of its scale."""
         slack = self.slack.expand(self.value.shape)
-        largest = (self.value.abs() + slack).unflatten(-1, (-1, format.block)).amax(-1)  # type: ignore[no-untyped-call]
-        step = largest.repeat_interleave(format.block, dim=-1) / (3 if format.element_bits == 4 else 7)
+        largest = self.value.abs() + slack
+        for dim, block in list({-1: format.block, -2: format.block_rows}.items())[: largest.ndim]:
+            blocks = largest.split(block, dim) if block > 1 and largest.numel() else ()  # type: ignore[no-untyped-call]
+            largest = torch.cat([each.amax(dim, True).expand_as(each) for each in blocks] or [largest], dim)
+        step = largest / (3 if format.element_bits == 4 else 7)
         return Expected(self.value, slack + step + _LEAST_NVFP4_SCALE * format.has_global_scale)
 
     def fault(self, result: torch.Tensor) -> str | None:

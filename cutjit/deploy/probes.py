@@ -16,7 +16,7 @@ import torch
 
 from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.family import Shape
-from cutjit.codegen.formats import BLOCK_FORMATS, FP8_DTYPES, has_global_scale
+from cutjit.codegen.formats import BLOCK_FORMATS, FLOAT_SCALED_FORMATS, FP8_DTYPES, has_global_scale
 from cutjit.codegen.operands import KEYWORDS, Operand
 from cutjit.deploy import timing
 from cutjit.deploy.expected import Expected, product, through_epilogue
@@ -196,7 +196,7 @@ class ProductProbe(Probe):
         self.keywords = {name: value for name, value in self._named.items() if name in KEYWORDS}
         if others := {name: value for name, value in self._named.items() if name not in KEYWORDS}:
             self.keywords["operands"] = others
-        if config.quantize_a and has_global_scale(config.b):
+        if has_global_scale(config.rounded_format):
             self.keywords["a_global_scale"] = source.global_scale
         if has_global_scale(config.out_dtype):
             self.keywords["out_global_scale"] = _GLOBAL_SCALE
@@ -209,7 +209,9 @@ class ProductProbe(Probe):
         a, b = self.operands
         if self._config.quantize_a:
             global_scale = self.keywords.get("a_global_scale", 1.0)
-            a = _encoded(a, str(self._config.b), global_scale, rounding=self._config.scale_rounding)
+            a = _encoded(
+                a, str(self._config.rounded_format), global_scale, rounding=self._config.scale_rounding
+            )
         return values_of(a), torch.cat([*map(values_of, b)], dim=-2) if isinstance(b, tuple) else values_of(b)
 
     def _spread(self, operand: Operand) -> torch.Tensor:
@@ -223,7 +225,8 @@ class ProductProbe(Probe):
 
     def _sums(self) -> dict[str, Expected]:
         a, b = self.factors()
-        multiply = partial(product, is_fp8=self._config.a in FP8_DTYPES)
+        multiplied = self._config.rounded_format or self._config.a
+        multiply = partial(product, is_fp8=multiplied in (*FP8_DTYPES, *FLOAT_SCALED_FORMATS))
         if self._group_rows:
             acc = Expected.joined([*map(multiply, a.split(self._group_rows), b)])  # type: ignore[no-untyped-call]
         else:
@@ -258,7 +261,7 @@ class ProductProbe(Probe):
 
     def poison(self) -> None:
         if isinstance(self.out, BlockScaled):
-            self.out.scales.fill_(0xFF)
+            self.out.scales.view(torch.uint8).fill_(0xFF)
         else:
             self.out.fill_(torch.nan)
         for each in (each for each in self._config.operands if each.result):
@@ -322,14 +325,14 @@ class _QuantizeProbe(Probe):
 
     def poison(self) -> None:
         torch.bitwise_not(self._expected.data, out=self.out.data)
-        torch.bitwise_not(self._expected.scales, out=self.out.scales)
+        torch.bitwise_not(self._expected.scales.view(torch.uint8), out=self.out.scales.view(torch.uint8))
 
     def fault(self) -> str | None:
         for name in ("scales", "data"):
             differs = getattr(self.out, name) != getattr(self._expected, name)
             if differs.any():
                 first = differs.nonzero()[0].tolist()
-                return f"{int(differs.sum())} bytes of the {name} are wrong; the first is at {first}"
+                return f"{int(differs.sum())} items of the {name} are wrong; the first is at {first}"
         return None
 
     def error(self) -> float:

@@ -12,15 +12,15 @@ import torch
 
 from cutjit import runtime
 from cutjit.codegen import spelling
-from cutjit.codegen.formats import BLOCK_FORMATS, DATA_LAYOUTS, SCALE_LAYOUTS
+from cutjit.codegen.formats import BLOCK_FORMATS, DATA_LAYOUTS, SCALE_LAYOUTS, WHOLE_ROW
 from cutjit.errors import OperandError
-from cutjit.runtime.tensors import global_scales, layouts, packed, quantize_torch, relayout
+from cutjit.runtime.tensors import fp8_torch, global_scales, layouts, packed, quantize_torch, relayout
 from cutjit.runtime.tensors.global_scales import GlobalScale
 
 Index = int | slice | EllipsisType
 
 _block_format = spelling.one_of(BLOCK_FORMATS)
-SLICE_LIMITS = ("shares_global_scale", "shares_scale_padding", "is_copy")
+SLICE_LIMITS = ("shares_global_scale", "shares_scales", "shares_scale_padding", "is_copy")
 _STORED = ("data", "scales", "format", "scale_layout", "data_layout", "global_scale")
 
 
@@ -43,12 +43,13 @@ def read_data_layout(value: Any) -> str:
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class BlockScaled:
-    """An NVFP4, MXFP4 or MXFP8 vector [K], matrix [rows, K] or stack of matrices [L, rows, K].
+    """A block-scaled vector [K], matrix [rows, K] or stack of matrices [L, rows, K].
 
     It wraps `data` and `scales` without copying, so writing to them changes its values. Both are uint8 or
-    torch's float4 and float8 dtypes, and are kept as uint8. Swizzled scales may be flat, padded 2-D, or
-    the 6-D view [32, 4, row tiles, 4, column tiles, L]. NVFP4's `global_scale` is a number or a tensor:
-    a scalar, one per row, one per group, or [groups, rows].
+    torch's float4 and float8 dtypes, and are kept as uint8, but for the float32 scales of the `fp8_` formats.
+    Swizzled scales may be flat, padded 2-D, or the 6-D view [32, 4, row tiles, 4, column tiles, L]. NVFP4's
+    `global_scale` is a number or a tensor: a scalar, one per row, one per group, or [groups, rows]. The
+    scales of `fp8_rowwise` may have those shapes too.
 
     Raises `OperandError` if the tensors do not fit each other, and `ConfigError` for an unknown name.
     """
@@ -61,6 +62,7 @@ class BlockScaled:
     data_layout: str
     # What a slice shares with the rest of the whole, and whether it is a copy, which no write may go to.
     shares_global_scale = False
+    shares_scales = False
     shares_scale_padding = False
     is_copy = False
 
@@ -99,8 +101,7 @@ class BlockScaled:
 
     @property
     def scales(self) -> torch.Tensor:
-        scales = packed.as_bytes("scales", self.held[1], self.format, packed.SCALE_DTYPES[self.format])
-        return packed.shaped_scales(scales, self.format, self.shape, self.scale_layout)
+        return packed.shaped_scales(self.held[1], self.format, self.shape, self.scale_layout)
 
     @property
     def global_scale(self) -> GlobalScale:
@@ -162,6 +163,8 @@ class BlockScaled:
         return (self if is_whole else self._rows(picks[:-1]))._columns(first, end)
 
     def _rows(self, picks: tuple[int | slice, ...]) -> BlockScaled:
+        if len(picks) == self.ndim - 1 and BLOCK_FORMATS[self.format].block_rows > 1:
+            return self._rows_in_blocks(picks)
         data, scales, factor = self.checked()
         is_shared, scale_picks, shares_padding = self.shares_global_scale, picks, self.shares_scale_padding
         if len(picks) == self.ndim - 1 and (self.scale_layout, self.data_layout) != ("row_major",) * 2:
@@ -178,17 +181,42 @@ class BlockScaled:
             if factor.ndim > 0:
                 factor = global_scales.shaped(by_row[picks], tuple(data[picks].shape[:-1]))
         part = self.with_tensors(data[picks], scales[scale_picks], factor)
-        return part._limited(self, shares_global_scale=is_shared, shares_scale_padding=shares_padding)
+        is_repeated = any(scales.stride(axis) == 0 and scales.shape[axis] > 1 for axis in range(len(picks)))
+        return part._limited(
+            self,
+            shares_global_scale=is_shared,
+            shares_scales=self.shares_scales or is_repeated,
+            shares_scale_padding=shares_padding,
+        )
+
+    def _rows_in_blocks(self, picks: tuple[int | slice, ...]) -> BlockScaled:
+        """Rows that do not start a block of rows each get a copy of their scales."""
+        data, scales, _ = self.checked()
+        block_rows, pick = BLOCK_FORMATS[self.format].block_rows, picks[-1]
+        first, end, step = pick.indices(self.shape[-2]) if isinstance(pick, slice) else (0, 0, 0)
+        if step != 1 or first % block_rows:
+            own = fp8_torch.as_1x128(scales, self.format, self.shape)[picks]
+            copy = BlockScaled(data[picks], own, "fp8_1x128").apart()
+            return copy._limited(copy, is_copy=True)
+        blocks = slice(first // block_rows, -(-end // block_rows))
+        part = self.with_tensors(data[picks], scales[(*picks[:-1], blocks)], 1.0)
+        cuts_a_block = end % block_rows != 0 and end < self.shape[-2]
+        return part._limited(self, shares_scales=self.shares_scales or cuts_a_block)
 
     def _columns(self, first: int, end: int) -> BlockScaled:
         if end - first == self.shape[-1]:
             return self
         format, tile = BLOCK_FORMATS[self.format], DATA_LAYOUTS[self.data_layout]
+        if format.block == WHOLE_ROW:
+            return self.with_tensors(self.data[..., first:end], self.scales, 1.0)._limited(
+                self, shares_scales=True
+            )
         is_direct = tile.rows == 1 and first % tile.columns == 0 and end % tile.columns == 0
         data_layout = self.data_layout if is_direct else "row_major"
         plain = relayout.with_torch(self.parts, self.format, data_layout, "row_major")
         data = plain.data[..., first * format.element_bits // 8 : end * format.element_bits // 8]
-        cut = plain._replace(data=data, scales=plain.scales[..., first // format.block : end // format.block])
+        blocks = slice(first // format.block, -(-end // format.block) if end > first else 0)
+        cut = plain._replace(data=data, scales=plain.scales[..., blocks])
         if is_direct and self.scale_layout == "row_major":
             return self.with_parts(cut)._limited(self, shares_global_scale=True)
         if layouts.fills_tiles(self.data_layout, (*self.shape[:-1], end - first)):
@@ -228,7 +256,7 @@ class BlockScaled:
             )
         first, end, _ = pick.indices(self.shape[-1])
         end, block = max(first, end), BLOCK_FORMATS[self.format].block
-        if first % block or end % block:
+        if block != WHOLE_ROW and any(edge % block and edge < self.shape[-1] for edge in (first, end)):
             raise OperandError(
                 f"{first}:{end} would cut a block of K, whose elements share a scale. Cut {self.format} at "
                 f"multiples of {block}."
@@ -288,6 +316,7 @@ class BlockScaled:
         """The same values in other layouts. It is a copy, of what keeps its layout too."""
         scale_layout = self.scale_layout if scale_layout is None else read_scale_layout(scale_layout)
         data_layout = self.data_layout if data_layout is None else read_data_layout(data_layout)
+        layouts.check_scale_layout(scale_layout, self.format)
         layouts.check_data_layout(data_layout, self.format, self.shape)
         relaid = self._relaid(data_layout, scale_layout)
         return relaid.apart(data=data_layout == self.data_layout)

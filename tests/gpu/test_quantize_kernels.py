@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from quantize_inputs import every_bit_pattern, near_nvfp4_ties, normal
+from quantize_inputs import every_bit_pattern, near_fp8_ties, near_nvfp4_ties, normal
 
 import cutjit
 from cutjit.runtime.tensors.quantize_torch import global_scale_of
@@ -44,6 +44,21 @@ def test_every_shape_and_bit_pattern_matches_torch(dtype, format, options):
         assert_same_bits(out, expected)
         if x.numel():
             assert_same_bits(cutjit.quantize(x.cuda(), format, **options), expected)
+
+
+@pytest.mark.parametrize("format", ["fp8_rowwise", "fp8_1x128", "fp8_128x128"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_float_scales_and_ragged_edges_match_torch(dtype, format):
+    shapes = [*SHAPES, (7, 1), (2, 130, 203), (3, 20_008), (2000, 1000)]
+    for x in [
+        *(normal(*shape, dtype=dtype) for shape in shapes),
+        every_bit_pattern(dtype),
+        near_fp8_ties(dtype),
+    ]:
+        found, expected = cutjit.quantize(x.cuda(), format), cutjit.quantize(x, format)
+
+        assert torch.equal(found.data.cpu(), expected.data)
+        assert torch.equal(found.scales.cpu().view(torch.int32), expected.scales.view(torch.int32))
 
 
 def test_division_is_exact_at_every_rounding_boundary():

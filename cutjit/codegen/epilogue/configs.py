@@ -1,8 +1,8 @@
 """A config's epilogue beside its other fields, and the parts of it that can be kernels of their own."""
 
-from cutjit.codegen.config import KernelConfig, unchecked_replace
+from cutjit.codegen.config import KernelConfig, unchecked_replace, with_a_format
 from cutjit.codegen.epilogue.programs import is_gated, with_bias_along
-from cutjit.codegen.formats import BLOCK_FORMATS, has_global_scale
+from cutjit.codegen.formats import BLOCK_FORMATS, has_scale_rounding
 from cutjit.codegen.spelling import shown, suggestion
 from cutjit.errors import ConfigError
 
@@ -31,7 +31,8 @@ def _gating(config: KernelConfig) -> str | None:
 
 
 def checked(config: KernelConfig) -> KernelConfig:
-    """With `gating` and `dtypes` in their one form. Raises `ConfigError` unless they suit the epilogue."""
+    """With `gating`, `dtypes` and `a_format` in their one form. Raises `ConfigError` if unsuitable."""
+    config = with_a_format(config)
     if not config.operation.has_epilogue:
         for name in (name for name in ("gating", "dtypes") if getattr(config, name)):
             raise ConfigError(
@@ -54,8 +55,8 @@ def is_encoded(config: KernelConfig) -> bool:
 
 def without_encoder(config: KernelConfig) -> tuple[KernelConfig, KernelConfig]:
     """An encoded product as one with a float32 result, and the kernel that quantises that."""
-    is_for_out = not has_global_scale(config.out_dtype)
-    is_for_a = bool(config.quantize_a) and not has_global_scale(config.b)
+    is_for_out = has_scale_rounding(config.out_dtype)
+    is_for_a = has_scale_rounding(config.rounded_format)
     encoder = KernelConfig(
         op="quantize",
         a="float32",

@@ -158,7 +158,7 @@ class Rewriting(_Function):
             if self._keeps_data:
                 checker.values["out"] = checker.values[source.name]
             checker.make("out", (*shape[:-1], k // target.elements_per_item), "uint8")
-            checker.make("out_scales", target.scale_shape(shape), "uint8")
+            checker.make("out_scales", target.scale_shape(shape), target.held_scale_dtype)
             written = checker.matrices(target, _B)[1]
         return _Packer(checker, Problem(m, int(finds_scale), k, batch, read, written), 0 in shape)
 

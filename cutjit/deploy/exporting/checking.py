@@ -15,6 +15,7 @@ _Hazard = tuple[str, str, int, int, bool]
 """What is written and another tensor, between which distances they meet, and whether 0 will do."""
 
 _TMA_STRIDE_BYTES = 16
+_WHOLE_ROW = 1 << 40
 _A, _B, _D, _OFFSETS = map(Arguments._fields.index, ("a_data", "b_data", "d", "offsets"))
 
 
@@ -30,15 +31,21 @@ class Storage(NamedTuple):
     elements_per_item: int = 1
     block: int = 0
     """The elements that share a scale; 0 if there are no scales."""
+    block_rows: int = 1
     scale_dtype: str = ""
     scale_tile: tuple[int, int] = (1, 1)
     scale_alignment_bytes: int = 1
     global_scale: str = ""
     """The name of its global scale, if it has one."""
 
+    @property
+    def held_scale_dtype(self) -> str:
+        return "float32" if self.scale_dtype == "float32" else "uint8"
+
     def scale_shape(self, shape: _Dims) -> _Dims:
         """For values of this shape. Swizzled scales are padded to whole tiles."""
-        *leading, columns = (*shape[:-1], shape[-1] // self.block)
+        leading = (*shape[:-2], *(-(-rows // self.block_rows) for rows in shape[-2:-1]))
+        columns = 1 if self.block >= _WHOLE_ROW else -(-shape[-1] // self.block)
         if self.scale_tile == (1, 1):
             return (*leading, columns)
         padded = (n + -n % tile for n, tile in zip((1, *leading, columns)[-2:], self.scale_tile, strict=True))
@@ -130,12 +137,17 @@ class _Checker:
         return strides
 
     def _scales(self, storage: Storage, field: int, shape: _Dims, are_vectors: bool) -> Strides:
-        name, dtypes = f"{storage.name}_scales", ("uint8", storage.scale_dtype)
+        name, dtypes = (
+            f"{storage.name}_scales",
+            [*dict.fromkeys((storage.held_scale_dtype, storage.scale_dtype))],
+        )
         if storage.scale_tile == (1, 1):
             wanted = storage.scale_shape(tuple(self.values[storage.name].shape[:-1]) + shape[-1:])
             scales = self.tensor(name, field, dtypes, wanted)
             strides = self.rows(name, scales.unsqueeze(1) if are_vectors else scales, 1)
-            return strides if (1, *shape)[-2] > 1 else strides._replace(row=wanted[-1])
+            return (
+                strides if (1, *shape)[-2] > 1 else strides._replace(row=wanted[-1] * scales.element_size())
+            )
         scales, wanted = self.tensor(name, field, dtypes), storage.scale_shape(shape)
         batch, rows, columns = (1, *wanted)[-3:]
         if scales.numel() != batch * rows * columns:

@@ -8,7 +8,7 @@ from typing import Any
 from cutjit.codegen import shortlist
 from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.family import Shape
-from cutjit.codegen.formats import DATA_LAYOUTS, FORMATS, SCALE_LAYOUTS, has_global_scale
+from cutjit.codegen.formats import DATA_LAYOUTS, FORMATS, SCALE_LAYOUTS, WHOLE_ROW, has_global_scale
 from cutjit.codegen.legality import Resolved
 from cutjit.codegen.operands import KEYWORDS, Operand
 from cutjit.codegen.operations import OPERATIONS
@@ -61,9 +61,10 @@ def _storage(name: str, config: KernelConfig, operand: str, alignment_bytes: int
     }
     if format.block:
         tile, data_tile = SCALE_LAYOUTS[scale_layout], DATA_LAYOUTS[layout]
-        fields["data_tile"] = data_tile.rows, max(data_tile.columns, format.block)
+        fields["data_tile"] = data_tile.rows, max(data_tile.columns, format.k_multiple)
         fields |= {"elements_per_item": 8 // format.element_bits, "block": format.block}
         fields |= {"scale_dtype": format.scale_dtype, "scale_tile": (tile.rows, tile.columns)}
+        fields |= {"block_rows": format.block_rows} if format.block_rows > 1 else {}
     return Record("Storage", fields | {name: value for name, value in more.items() if value})
 
 
@@ -81,6 +82,13 @@ def _parts(name: str, config: KernelConfig, operand: str, *forms: str) -> Iterat
         return
     data = _shapes(forms, "K/2" if format.element_bits == 4 else "K")
     yield Parameter(name, f"{element} elements: uint8 or {format.element_dtype} {data}{order}")
+    if format.has_float_scales:
+        columns = "1" if format.block == WHOLE_ROW else f"K/{format.block}"
+        blocks = tuple(form and form + f"/{format.block_rows}" * (format.block_rows > 1) for form in forms)
+        yield Parameter(
+            f"{name}_scales", f"float32 {_shapes(blocks, columns)}{', rounded up' * (columns != '1')}"
+        )
+        return
     scales, tile = _shapes(forms, f"K/{format.block}"), SCALE_LAYOUTS[scale_layout]
     if scale_layout != "row_major":
         scales += (
@@ -116,7 +124,8 @@ def _rewriting_record(resolved: Resolved, source: str, factor: str, writes: bool
 
 def _packed_results(config: KernelConfig) -> str:
     layout, scale_layout = layouts_of(config, "out")
-    return f"uint8 data in the {layout} layout, uint8 scales in the {scale_layout} layout"
+    dtype = "float32" if FORMATS[str(config.out_dtype)].has_float_scales else "uint8"
+    return f"uint8 data in the {layout} layout, {dtype} scales in the {scale_layout} layout"
 
 
 def _rewriting(resolved: Resolved) -> Function:
@@ -144,7 +153,7 @@ def _quantizer(resolved: Resolved) -> Record | None:
     """What runs before the product, if its operands lie as it needs them."""
     config, record = resolved.requested, None
     placement = Call(Task(config), Shape(0, 0, 0)).placement
-    factor = "a_global_scale" * has_global_scale(config.b)
+    factor = "a_global_scale" * has_global_scale(config.rounded_format)
     for step in steps.steps_for(resolved, config, placement):
         if isinstance(step, steps.Quantize | steps.FindScale) and step.operand == "a":
             record = _rewriting_record(step.kernel, "a", factor, isinstance(step, steps.Quantize))
@@ -185,7 +194,7 @@ def _product_parameters(config: KernelConfig) -> Iterator[Parameter]:
     yield from (each for each in operands if each.name in KEYWORDS)
     if named := tuple(each for each in operands if each.name not in KEYWORDS):
         yield Parameter("operands", "a dict of the following, by name", True, items=named)
-    if config.quantize_a and has_global_scale(config.b):
+    if has_global_scale(config.rounded_format):
         meaning = f"{_GLOBAL_SCALE.format('M')}. Left out, it is computed from a"
         yield Parameter("a_global_scale", meaning, True, "None")
     if has_global_scale(config.a):
@@ -241,7 +250,7 @@ def _product_record(resolved: Resolved, limits: Limits, *weights: str) -> Record
     fields |= {"limits": limits, "writes_sums": bool(resolved.finisher) or None}
     for field, name in zip(("a", "b", "up"), ("a", *weights), strict=False):
         side = "a" if field == "a" else "b"
-        format = read.b if read.quantize_a else getattr(read, side)
+        format = (side == "a" and read.rounded_format) or getattr(read, side)
         is_swizzled = layouts_of(read, side)[1] != "row_major"
         fields[field] = _storage(
             *(name, read, side, getattr(needs, f"{side}_bytes")),
@@ -268,7 +277,7 @@ def _operation_record(resolved: Resolved, limits: Limits) -> Record:
 
 
 def _summary(config: KernelConfig) -> str:
-    a = f"{config.b}(a)" if config.quantize_a else "a"
+    a = f"{config.rounded_format}(a)" if config.quantize_a else "a"
     sums = {
         None: f"acc = {a} @ b{'.T' * config.operation.has_n}",
         "pair": f"gate and up are {a} @ gate.T and {a} @ up.T",

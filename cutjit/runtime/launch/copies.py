@@ -80,8 +80,9 @@ def finish_empty(stored: KernelConfig, groups: Sequence[Checked], values: Sequen
         for operand in group.further_outputs:
             own[operand.key].fill_(_IDENTITIES.get(str(operand.result), 0))
         if format in BLOCK_FORMATS:
-            shapes = layouts.part_shapes(format, group.out_shape, layout)
-            data, scales = (torch.zeros(shape, dtype=torch.uint8, device=group.device) for shape in shapes)
+            data, scales = (
+                part.zero_() for part in layouts.empty_parts(format, group.out_shape, layout, group.device)
+            )
             factor = own_scale(own.get("out_global_scale", 1), group.out_shape, own.get("offsets"))
             own["out"] = unchecked((data, scales, factor), format, "row_major", layout)
 

@@ -37,6 +37,7 @@ class Request(NamedTuple):
     gating: Any = None
     out_scale_layout: Any = None
     scale_rounding: Any = None
+    a_format: Any = None
 
     @property
     def pinned(self) -> Kernel | None:
@@ -60,7 +61,13 @@ def _joined(request: Request) -> KernelConfig:
             if v is not None and name != "config"
         }
     )
-    for name, value in keywords.to_dict().items():
+    given = keywords.to_dict()
+    if keywords.a_format and not keywords.quantize_a:
+        given.pop("quantize_a", None)  # The format implies it.
+    read = config.rounded_format or config.a
+    if request.pinned and given.pop("a_format", read) != read:
+        raise ConfigError(f"The call has a_format={keywords.a_format}, but its kernel multiplies {read}.")
+    for name, value in given.items():
         fixed = getattr(config, name)
         if fixed is None or (name == "quantize_a" and fixed is True and value):
             config = unchecked_replace(config, **{name: value})
@@ -120,9 +127,9 @@ def _check_gating(config: KernelConfig, given: frozenset[str]) -> None:
 
 
 def _check_global_scales(config: KernelConfig, given: frozenset[str]) -> None:
-    if "a_global_scale" in given and not (config.quantize_a and has_global_scale(config.b)):
+    if "a_global_scale" in given and not has_global_scale(config.rounded_format):
         raise OperandError(
-            "a_global_scale is for quantize_a with nvfp4 weights. A BlockScaled carries its own global_scale."
+            "a_global_scale is for quantize_a to nvfp4. A BlockScaled carries its own global_scale."
         )
     if ("out_global_scale" in given) != has_global_scale(config.out_dtype):
         raise OperandError(
@@ -198,13 +205,15 @@ def _stored_config(
 @functools.lru_cache(maxsize=1024)
 def task_of(config: KernelConfig, stored: KernelConfig, arch: str, pinned: Resolved | None) -> Task:
     """The layouts of `stored` are the operands'; those of the caller's `config` are demands on the kernel."""
-    stored = described(unchecked_replace(stored, arch=arch))
+    stored = unchecked_replace(stored, arch=arch)
     if pinned:
-        return Task(stored, (pinned,))
+        return Task(described(stored), (pinned,))
     try:
-        routes(KernelConfig(op=stored.op, a=stored.a, b=stored.b, arch=arch, quantize_a=stored.quantize_a))
+        names = ("op", "a", "b", "arch", "quantize_a", "a_format")
+        routes(KernelConfig(**{name: getattr(stored, name) for name in names}))
     except ConfigError as error:
         raise OperandError(str(error)) from None
+    stored = described(stored)
     fixed = {name: getattr(config, name) for name in LAYOUT_FIELDS if getattr(config, name)}
     wanted = unchecked_replace(stored, **fixed)
     kernels = shortlist(wanted)  # Refuses a bad config even if the call turns out to be empty.

@@ -36,6 +36,7 @@ class Rewriting:
     def __init__(self, step: steps.Launch, device: int) -> None:
         self._step, self._device = step, device
         self._format, self._layouts = str(step.kernel.config.out_dtype), layouts_of(step.kernel.config, "out")
+        self._dtypes = layouts.part_dtypes(self._format)
         self._launcher: Launcher | None = None
         self._shapes: list[tuple[int, ...]] = []
 
@@ -53,7 +54,7 @@ class Rewriting:
         if not self._shapes:
             self._shapes = layouts.part_shapes(self._format, tuple(source.shape), self._layouts[1])
         # torch reads separate extents twice as fast as a tuple of them.
-        return like.new_empty(*self._shapes[part], dtype=torch.uint8)
+        return like.new_empty(*self._shapes[part], dtype=self._dtypes[part])
 
     def find_scale(self, values: dict[str, Any]) -> torch.Tensor:
         x: torch.Tensor = values[self._step.source]
@@ -78,7 +79,9 @@ class Rewriting:
             out = unchecked(
                 (self._empty(x, x, 0), self._empty(x, x, 1), factor), self._format, *self._layouts
             )
-        if x.numel():
+        if not x.numel():
+            out.held[1].zero_()  # A row of no elements may yet have a scale.
+        else:
             data, scales, factor = out.held
             pointer, value = (0, factor) if isinstance(factor, float) else (factor.data_ptr(), 1.0)
             arguments = _pack(

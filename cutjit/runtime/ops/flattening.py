@@ -20,7 +20,7 @@ from cutjit.runtime.launch.checks import Values
 from cutjit.runtime.launch.requests import Request, requested_config
 
 _VERSION = 2
-"""Version 1 lacks the last three fields of a `Request`."""
+"""Version 1 lacks the last four fields of a `Request`."""
 
 
 def _fields(config: KernelConfig) -> dict[str, Any]:

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from cutjit.codegen.formats import BLOCK_FORMATS, FLOAT_SCALED_FORMATS
 from cutjit.codegen.spelling import quoted
 from cutjit.errors import OperandError
 from cutjit.runtime.block_scaled import BlockScaled
-from cutjit.runtime.tensors import global_scales, layouts, relayout
+from cutjit.runtime.tensors import fp8_torch, global_scales, layouts, relayout
 from cutjit.runtime.tensors.global_scales import GlobalScale
 
 
@@ -36,9 +37,15 @@ def _read_parts(name: str, parts: Any) -> list[BlockScaled]:
                 f"Part {number} is a {type(part).__name__}, but {name} takes only BlockScaled. Quantise it, "
                 f"or use torch.{name} for plain tensors."
             )
-        for field, remedy in (("format", "Quantise them alike"), ("device", "Move them to one device")):
-            if (own := getattr(part, field)) != (first := getattr(listed[0], field)):
-                raise OperandError(f"Part {number} has {field}={own} and part 0 has {first}. {remedy}.")
+        if part.device != listed[0].device:
+            raise OperandError(
+                f"Part {number} is on {part.device} and part 0 on {listed[0].device}. Use one device."
+            )
+        if part.format != listed[0].format and not {part.format, listed[0].format} <= {*FLOAT_SCALED_FORMATS}:
+            raise OperandError(
+                f"Part {number} has format={part.format} and part 0 has {listed[0].format}. "
+                "Quantise them alike."
+            )
     return listed
 
 
@@ -103,8 +110,31 @@ def _global_scale(parts: Sequence[BlockScaled], pieces: Sequence[_Piece], axis: 
     )
 
 
+def _joined_fp8(parts: Sequence[BlockScaled], axis: int, is_new_axis: bool) -> BlockScaled:
+    """Parts whose blocks do not line up, or whose formats differ, have the same values in fp8_1x128."""
+    data = (torch.stack if is_new_axis else torch.cat)([part.data for part in parts], axis).contiguous()
+    format, scales = parts[0].format, [part.scales for part in parts]
+    is_one_format = all(part.format == format for part in parts)
+    extents = [1 if is_new_axis else part.shape[axis] for part in parts[:-1]]
+    is_along_k = axis == data.ndim - 1
+    if is_along_k and is_one_format and format == "fp8_rowwise" and _are_equal(scales):
+        return BlockScaled(data, scales[0].clone(), format)
+    block = (1, BLOCK_FORMATS[format].block_rows, BLOCK_FORMATS[format].block)[axis - data.ndim]
+    if not is_one_format or any(extent % block for extent in extents):
+        format, scales = "fp8_1x128", [fp8_torch.as_1x128(p.scales, p.format, p.shape) for p in parts]
+    for number, k in enumerate(extents if is_along_k else ()):
+        if k % BLOCK_FORMATS[format].block:
+            raise OperandError(
+                f"Part {number} has K={k}, so that a block of 128 would need two scales. Along K, all parts "
+                "but the last must have a multiple of 128, or be fp8_rowwise with the same scales."
+            )
+    return BlockScaled(data, (torch.stack if is_new_axis else torch.cat)(scales, axis).contiguous(), format)
+
+
 def _joined(parts: Sequence[BlockScaled], axis: int, is_new_axis: bool) -> BlockScaled:
     first = parts[0]
+    if first.format in FLOAT_SCALED_FORMATS:
+        return _joined_fp8(parts, axis, is_new_axis)
     # Rows in aiter's layout are interleaved, so that only whole matrices can follow each other as they are.
     is_direct = all(part.data_layout == first.data_layout for part in parts) and (
         first.data_layout != "aiter" or axis == 0

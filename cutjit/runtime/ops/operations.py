@@ -85,6 +85,7 @@ def gemm(
     out_dtype: torch.dtype | str | None = None,
     epilogue: str | None = None,
     quantize_a: bool | str | None = None,
+    a_format: str | None = None,
     config: KernelLike = None,
     operands: Operands = None,
     gating: str | None = None,
@@ -95,8 +96,8 @@ def gemm(
     """`epilogue(a @ b.T)` for `a` [M, K] or [L, M, K] and `b` [N, K] or [L, N, K], on the current stream.
 
     `bias=` with no epilogue means `acc + bias`. With `quantize_a`, a plain `a` is first quantised to the
-    format of `b`. A partial `config` fixes its fields and leaves the rest to selection, and a `Kernel`
-    is used as it is.
+    format that suits `b`; `a_format` names another, and implies `quantize_a`. A partial `config` fixes its
+    fields and leaves the rest to selection, and a `Kernel` is used as it is.
 
     `operands` holds what the epilogue names with an index, its further outputs too. An epilogue of `gate`
     and `up` takes a pair as `b`, or one matrix of 2N rows and `gating`. With a block-scaled `out_dtype` the
@@ -104,7 +105,17 @@ def gemm(
 
     Raises `OperandError` or `ConfigError`, with nothing launched, for a call that cannot be made.
     """
-    fields = ("gemm", out_dtype, epilogue, quantize_a, config, gating, out_scale_layout, scale_rounding)
+    fields = (
+        "gemm",
+        out_dtype,
+        epilogue,
+        quantize_a,
+        config,
+        gating,
+        out_scale_layout,
+        scale_rounding,
+        a_format,
+    )
     return _operate(fields, a, b, out, operands, keywords)
 
 
@@ -116,6 +127,7 @@ def gemv(
     out_dtype: torch.dtype | str | None = None,
     epilogue: str | None = None,
     quantize_a: bool | str | None = None,
+    a_format: str | None = None,
     config: KernelLike = None,
     operands: Operands = None,
     out_scale_layout: str | None = None,
@@ -126,7 +138,17 @@ def gemv(
 
     It is `gemm` with N = 1, except that `bias` is [M].
     """
-    fields = ("gemv", out_dtype, epilogue, quantize_a, config, None, out_scale_layout, scale_rounding)
+    fields = (
+        "gemv",
+        out_dtype,
+        epilogue,
+        quantize_a,
+        config,
+        None,
+        out_scale_layout,
+        scale_rounding,
+        a_format,
+    )
     return _operate(fields, a, b, out, operands, keywords)
 
 
@@ -140,6 +162,7 @@ def grouped_gemm(
     out_dtype: torch.dtype | str | None = None,
     epilogue: str | None = None,
     quantize_a: bool | str | None = None,
+    a_format: str | None = None,
     config: KernelLike = None,
     operands: Operands = None,
     gating: str | None = None,
@@ -158,6 +181,7 @@ def grouped_gemm(
     out_dtype: torch.dtype | str | None = None,
     epilogue: str | None = None,
     quantize_a: bool | str | None = None,
+    a_format: str | None = None,
     config: KernelLike = None,
     operands: Operands = None,
     gating: None = None,
@@ -175,6 +199,7 @@ def grouped_gemm(
     out_dtype: torch.dtype | str | None = None,
     epilogue: str | None = None,
     quantize_a: bool | str | None = None,
+    a_format: str | None = None,
     config: KernelLike = None,
     operands: Operands = None,
     gating: str | None = None,
@@ -197,5 +222,6 @@ def grouped_gemm(
         gating,
         out_scale_layout,
         scale_rounding,
+        a_format,
     )
     return _operate(fields, a, b, out, operands, keywords)

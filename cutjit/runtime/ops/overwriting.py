@@ -52,8 +52,13 @@ def check(
         raise OperandError(f"out must be a BlockScaled, not {type(out).__name__}.")
     if out.is_copy:
         raise OperandError(
-            "out is a slice that cuts through the tiles of a swizzled layout, and so a copy: a write to it "
+            "out is a slice that cuts through tiles or blocks of rows, and so a copy: a write to it "
             "would not reach the whole. Slice at whole tiles of rows, or keep the whole row_major."
+        )
+    if out.shares_scales:
+        raise OperandError(
+            "out is a slice whose scales also serve other values, which new ones would rescale. Slice it "
+            "between blocks, each of which has a scale of its own."
         )
     wanted = (format, like.shape, layout, data_layout, like.device)
     if (out.format, out.shape, out.scale_layout, out.data_layout, out.device) != wanted:

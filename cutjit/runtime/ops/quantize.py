@@ -8,7 +8,13 @@ import torch
 
 from cutjit.codegen import spelling
 from cutjit.codegen.config import KernelConfig
-from cutjit.codegen.formats import BLOCK_FORMATS, DATA_LAYOUTS, FP4_FORMATS
+from cutjit.codegen.formats import (
+    BLOCK_FORMATS,
+    DATA_LAYOUTS,
+    FLOAT_SCALED_FORMATS,
+    FP4_FORMATS,
+    has_scale_rounding,
+)
 from cutjit.errors import ConfigError, OperandError
 from cutjit.runtime import devices
 from cutjit.runtime.block_scaled import BlockScaled, read_format, read_name, read_scale_layout
@@ -16,7 +22,7 @@ from cutjit.runtime.kernel import Kernel, get_kernel, marked_kernel
 from cutjit.runtime.launch import plans
 from cutjit.runtime.ops import overwriting
 from cutjit.runtime.schedule.steps import converter
-from cutjit.runtime.tensors import global_scales, layouts, quantize_torch
+from cutjit.runtime.tensors import fp8_torch, global_scales, layouts, quantize_torch, relayout
 from cutjit.runtime.tensors.global_scales import FP32_LEAST, GlobalScale
 
 SOURCE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -35,7 +41,7 @@ def _check_source(x: Any, format: str) -> None:
         )
     if not 1 <= x.ndim <= 3:
         raise OperandError(f"x has shape {list(x.shape)}; reshape it to [K], [rows, K] or [L, rows, K].")
-    block = BLOCK_FORMATS[format].block
+    block = BLOCK_FORMATS[format].k_multiple
     if x.shape[-1] % block:
         raise OperandError(
             f"K={x.shape[-1]} is not a multiple of {format}'s block, {block}; pad x with zeros."
@@ -43,7 +49,7 @@ def _check_source(x: Any, format: str) -> None:
 
 
 def _read_rounding(value: Any, format: str) -> str | None:
-    if not BLOCK_FORMATS[format].has_global_scale:
+    if has_scale_rounding(format):
         name = "even" if value is None else value
         return read_name("scale_rounding", name, quantize_torch.MX_ROUNDINGS, spelling.scale_rounding)
     if value is not None and spelling.scale_rounding("scale_rounding", value) != "even":
@@ -162,11 +168,8 @@ def _(
     factor: float | None,
     kernel: str = "",
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    return (
-        x.new_empty(layouts.data_shape(format, x.shape), dtype=torch.uint8),
-        x.new_empty(layouts.scale_shape(format, x.shape, layout), dtype=torch.uint8),
-        x.new_empty(() if factors is None and factor is None else 0, dtype=torch.float32),
-    )
+    data, scales = layouts.empty_parts(format, x.shape, layout, x.device)
+    return data, scales, x.new_empty(() if factors is None and factor is None else 0, dtype=torch.float32)
 
 
 def _traced(
@@ -184,6 +187,7 @@ def quantize_with(
 ) -> BlockScaled:
     """`quantize` for canonical names, through `kernel` if there is one."""
     _check_source(x, format)
+    layouts.check_scale_layout(layout, format)
     factor = _read_factor(global_scale, x, format)
     if out is not None:
         overwriting.check(out, x, format, layout, "row_major", factor)
@@ -250,15 +254,34 @@ def quantize(
     return quantize_with(config, x, format, read_scale_layout(scale_layout), rounding, global_scale, out)
 
 
-def prepared_layouts(format: str, k: int) -> tuple[str, str]:
+def as_multiplied(weights: BlockScaled, a_format: str | None) -> BlockScaled:
+    """The weights that a product with an A of this format multiplies by: FP4 beside fp8 is rounded to fp8."""
+    if a_format not in FLOAT_SCALED_FORMATS or weights.format not in FP4_FORMATS:
+        return weights
+    format, factor = weights.format, weights.global_scale
+    data, scales, *_ = relayout.with_torch(weights.parts, format, "row_major", "row_major")
+    values = quantize_torch.decode(data, scales, format, 1.0, torch.float64)
+    codes, units = fp8_torch.from_fp4(values, quantize_torch.scale_values(scales, format, torch.float64))
+    return BlockScaled(
+        codes, units * (factor if isinstance(factor, float) else factor[..., None]), "fp8_1x128"
+    )
+
+
+def prepared_layouts(format: str, k: int, a_format: str | None = None) -> tuple[str, str]:
     """The data layout and the scale layout that `prepare` gives."""
     can_shuffle = format in FP4_FORMATS and k % DATA_LAYOUTS["prepared"].columns == 0
-    return "prepared" if can_shuffle else "row_major", "128x4"
+    scale_layout = "row_major" if BLOCK_FORMATS[format].has_float_scales else "128x4"
+    return "prepared" if can_shuffle and not a_format else "row_major", scale_layout
 
 
-def prepare(weights: BlockScaled) -> BlockScaled:
-    """A copy of the weights, in the layouts that run fastest with 16-bit activations. Nothing is lost."""
+def prepare(weights: BlockScaled, *, a_format: str | None = None) -> BlockScaled:
+    """A copy of the weights, in the layouts that run fastest. Nothing is lost.
+
+    `a_format` is the format of the activations, or the one that they are rounded to, unless they stay 16-bit.
+    """
     if not isinstance(weights, BlockScaled):
         raise OperandError(f"prepare takes a BlockScaled, not {type(weights).__name__}; quantize it first.")
-    data_layout, scale_layout = prepared_layouts(weights.format, weights.shape[-1])
+    if a_format is not None:
+        a_format = read_name("a_format", a_format, BLOCK_FORMATS, spelling.block_format)
+    data_layout, scale_layout = prepared_layouts(weights.format, weights.shape[-1], a_format)
     return weights.with_layout(scale_layout=scale_layout, data_layout=data_layout)

@@ -66,8 +66,7 @@ def empty(results: Results, values: Values) -> list[torch.Tensor]:
     """Room for `out`: a tensor, or data and scales."""
     a, extents, format = values["a"], shape(results, values), results.out_dtype
     if format in BLOCK_FORMATS:
-        shapes = layouts.part_shapes(format, extents, results.scale_layout or "row_major")
-        return [torch.empty(each, dtype=torch.uint8, device=a.device) for each in shapes]
+        return layouts.empty_parts(format, extents, results.scale_layout or "row_major", a.device)
     own = DTYPE_NAMES.get(a.dtype) if isinstance(a, torch.Tensor) else None
     dtype = DTYPES[format or (own if own in HALF_DTYPES else "bfloat16")]
     return [torch.empty(extents, dtype=dtype, device=a.device)]

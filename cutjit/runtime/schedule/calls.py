@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cutjit.codegen.config import HOW_FIELDS, KernelConfig, unchecked_replace
 from cutjit.codegen.epilogue import configs
 from cutjit.codegen.family import Shape, float_outputs
-from cutjit.codegen.formats import BLOCK_FORMATS, ELEMENT_BITS, has_global_scale
+from cutjit.codegen.formats import BLOCK_FORMATS, ELEMENT_BITS, has_scale_rounding
 from cutjit.codegen.legality import Resolved, resolve
 from cutjit.codegen.operands import UP
 
@@ -42,19 +42,21 @@ def described(config: KernelConfig) -> KernelConfig:
         return unchecked_replace(resolve(what).config, **{name: getattr(config, name) for name in HOW_FIELDS})
     config = unchecked_replace(config, out_dtype=config.out_dtype or float_outputs(config).values[0])
     config, is_encoded = configs.checked(config), configs.is_encoded(config)
-    rounded = (config.b if config.quantize_a else None, config.out_dtype if is_encoded else None)
+    rounded = (config.rounded_format, config.out_dtype if is_encoded else None)
     defaults = {
         "out_scale_layout": "row_major" if is_encoded else None,
         "epilogue": "acc",
         "a_layout": "row_major",
         "b_layout": "row_major",
         "grouping": next(iter(operation.groupings), None),
-        "scale_rounding": "even" if any(each and not has_global_scale(each) for each in rounded) else None,
+        "scale_rounding": "even" if any(map(has_scale_rounding, rounded)) else None,
     }
     for name in ("a", "b"):
         if getattr(config, name) in BLOCK_FORMATS and not getattr(config, f"{name}_scale_layout"):
             plain = KernelConfig(op=config.op, a=config.a, b=config.b, arch=config.arch)
-            native = resolve(unchecked_replace(plain, quantize_a=config.quantize_a)).requested
+            native = resolve(
+                unchecked_replace(plain, quantize_a=config.quantize_a, a_format=config.a_format)
+            ).requested
             defaults[f"{name}_scale_layout"] = getattr(native, f"{name}_scale_layout")
     open_fields = {name: value for name, value in defaults.items() if getattr(config, name) is None}
     return unchecked_replace(config, quantize_a=config.quantize_a or None, **open_fields)

@@ -78,8 +78,8 @@ class CopyPart(Step):
     part: str
 
     def moved_bytes(self, stored: KernelConfig, shape: Shape) -> float:
-        format = FORMATS[getattr(stored, "b" if stored.quantize_a else self.operand)]
-        element_bytes = {"data": format.element_bits / 8, "scales": 1 / format.block, "global_scale": 0}
+        format = FORMATS[(self.operand == "a" and stored.rounded_format) or getattr(stored, self.operand)]
+        element_bytes = {"data": format.element_bits / 8, "scales": format.scale_bytes, "global_scale": 0}
         return _elements(self.operand, shape) * element_bytes[self.part]
 
     def __str__(self) -> str:
@@ -133,7 +133,9 @@ class Convert(Launch):
         config = self.kernel.config
         format = FORMATS[str(config.a)]
         moves_data = config.a_layout != config.out_layout
-        return _elements(self.operand, shape) * (format.element_bits / 8 if moves_data else 1 / format.block)
+        return _elements(self.operand, shape) * (
+            format.element_bits / 8 if moves_data else format.scale_bytes
+        )
 
     def __str__(self) -> str:
         data, scales = layouts_of(self.kernel.config, "out")
@@ -224,7 +226,7 @@ class _Steps:
     def _quantize_a(self) -> None:
         stored, quantizer, given = self._stored, self._resolved.quantizer, self._placement.a_global_scale
         by_offsets, scale = stored.grouping == "offsets", "a_global_scale"
-        if has_global_scale(stored.b) and not given and (by_offsets or not quantizer):
+        if has_global_scale(stored.rounded_format) and not given and (by_offsets or not quantizer):
             if by_offsets:
                 self.steps.append(MaskRows(self._held("a"), "a.grouped"))
             finder = KernelConfig(op="quantize", a=stored.a, out_dtype=stored.b, out_scale_layout="row_major")
@@ -241,7 +243,7 @@ class _Steps:
             self._replace(scale, "by_row", SpreadScale)
         held = self._replaced.pop(scale, scale if given else None)
         self._replace("a", "quantized", Quantize, quantizer, held)
-        if self._placement.k_multiple * ELEMENT_BITS[str(stored.b)] // 8 < self._needs.a_bytes:
+        if self._placement.k_multiple * ELEMENT_BITS[str(stored.rounded_format)] // 8 < self._needs.a_bytes:
             self._replace("a", "data", CopyPart, "data")
 
     def _results(self, needs: Alignment) -> None:

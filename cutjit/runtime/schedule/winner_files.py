@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from cutjit.codegen.config import HOW_FIELDS, KernelConfig, as_config
+from cutjit.codegen.config import HOW_FIELDS, KernelConfig, as_config, with_a_format
 from cutjit.codegen.epilogue import configs
 from cutjit.codegen.family import Shape
 from cutjit.codegen.spelling import quoted, suggestion
@@ -22,7 +22,7 @@ _MOST_BROKEN_LINES = 100
 _LAYER_EXTENTS = ("n", "k", "batch", "groups")
 _KEYS = ("request", "m", *_LAYER_EXTENTS, "settings", "time_us", "note", "comment")
 # A call leaves these open unless it asks for something special, which a winner must then name too.
-_NAMED_OR_OPEN = ("quantize_a", "gating", "nvcc_flags", *HOW_FIELDS)
+_NAMED_OR_OPEN = ("quantize_a", "a_format", "gating", "nvcc_flags", *HOW_FIELDS)
 
 _LIST_START = re.compile(r'"winners"\s*:\s*\[', re.IGNORECASE)
 _GAP = re.compile(r"[\s,]*")
@@ -112,7 +112,7 @@ def read_rule(written: Any) -> Rule:
         raise ConfigError(f"A winner has no {quoted(unknown[0])}.{remedy}")
     if "settings" not in fields:
         raise ConfigError('A winner needs settings, such as {"tile": [128, 128, 256]}.')
-    request = as_config(_table("request", fields.get("request", {})))
+    request = with_a_format(as_config(_table("request", fields.get("request", {}))))
     if configs.is_encoded(request):  # It quantises the very result that a float32 call gives.
         request = configs.without_encoder(request)[0]
     given = _table("settings", fields["settings"])

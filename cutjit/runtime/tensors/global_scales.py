@@ -44,7 +44,7 @@ def read(value: Any, device: torch.device) -> GlobalScale:
     )
 
 
-def shaped(value: GlobalScale, leading: tuple[int, ...]) -> GlobalScale:
+def shaped(value: GlobalScale, leading: tuple[int, ...], name: str = "global_scale") -> GlobalScale:
     """The same memory, shaped to broadcast against `leading`: (rows) or (groups, rows)."""
     if not isinstance(value, torch.Tensor):
         return value
@@ -59,14 +59,14 @@ def shaped(value: GlobalScale, leading: tuple[int, ...]) -> GlobalScale:
     if len(leading) == 2 and value.ndim == 1 and value.shape[0] == leading[0]:
         if leading[0] == leading[1]:
             raise OperandError(
-                f"global_scale of shape [{leading[0]}] could be one per group or one per row. "
+                f"{name} of shape [{leading[0]}] could be one per group or one per row. "
                 f"Reshape it to [{leading[0]}, 1] for groups or [1, {leading[0]}] for rows."
             )
         return value.unsqueeze(1)
     pairs = zip(reversed(value.shape), reversed(leading), strict=False)
     if value.ndim > len(leading) or any(given != 1 and given != extent for given, extent in pairs):
         raise OperandError(
-            f"global_scale has shape {list(value.shape)}, which does not fit rows of shape {list(leading)}. "
+            f"{name} has shape {list(value.shape)}, which does not fit rows of shape {list(leading)}. "
             "Give one number, one per row, one per group, or [groups, rows]."
         )
     return value

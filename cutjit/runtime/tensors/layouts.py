@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from cutjit.codegen.formats import BLOCK_FORMATS, DATA_LAYOUTS, FP4_FORMATS, SCALE_LAYOUTS
+from cutjit.codegen.formats import BLOCK_FORMATS, DATA_LAYOUTS, FP4_FORMATS, SCALE_LAYOUTS, WHOLE_ROW
 from cutjit.errors import OperandError
 
 
@@ -66,15 +66,29 @@ def scale_extents(layout: str, rows: int, columns: int) -> tuple[int, int]:
 
 def scale_shape(format: str, shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
     """The shape that `BlockScaled.scales` has for values of this shape."""
-    columns = shape[-1] // BLOCK_FORMATS[format].block
+    block_rows, block = BLOCK_FORMATS[format].block_rows, BLOCK_FORMATS[format].block
+    columns = 1 if block == WHOLE_ROW else (shape[-1] + block - 1) // block
     if layout == "row_major":
-        return (*shape[:-1], columns)
+        return (*shape[:-2], *[(rows + block_rows - 1) // block_rows for rows in shape[-2:-1]], columns)
     return (*shape[:-2], *scale_extents(layout, shape[-2] if len(shape) > 1 else 1, columns))
 
 
 def part_shapes(format: str, shape: tuple[int, ...], scale_layout: str) -> list[tuple[int, ...]]:
     """Of the data and the scales that hold values of this shape."""
     return [data_shape(format, shape), scale_shape(format, shape, scale_layout)]
+
+
+def part_dtypes(format: str) -> tuple[torch.dtype, torch.dtype]:
+    """Of `BlockScaled.data` and `BlockScaled.scales`."""
+    return torch.uint8, torch.float32 if BLOCK_FORMATS[format].has_float_scales else torch.uint8
+
+
+def empty_parts(
+    format: str, shape: tuple[int, ...], scale_layout: str, device: torch.device
+) -> list[torch.Tensor]:
+    """Room for the data and the scales."""
+    parts = zip(part_shapes(format, shape, scale_layout), part_dtypes(format), strict=True)
+    return [torch.empty(extents, dtype=dtype, device=device) for extents, dtype in parts]
 
 
 def data_shape(format: str, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -98,6 +112,11 @@ def byte_strides(tensor: torch.Tensor) -> tuple[int, int]:
 def fills_tiles(data_layout: str, shape: tuple[int, ...]) -> bool:
     rows, k = (1, *shape)[-2:]
     return rows % DATA_LAYOUTS[data_layout].rows == 0 and k % DATA_LAYOUTS[data_layout].columns == 0
+
+
+def check_scale_layout(layout: str, format: str) -> None:
+    if layout != "row_major" and BLOCK_FORMATS[format].has_float_scales:
+        raise OperandError(f"scale_layout={layout} is for one-byte scales; keep those of {format} row_major.")
 
 
 def check_data_layout(layout: str, format: str, shape: tuple[int, ...]) -> None:

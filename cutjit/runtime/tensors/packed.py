@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from cutjit.codegen.formats import BLOCK_FORMATS
+from cutjit.codegen.formats import BLOCK_FORMATS, WHOLE_ROW
 from cutjit.errors import OperandError
-from cutjit.runtime.tensors import layouts
+from cutjit.runtime.tensors import global_scales, layouts
 
 DATA_DTYPES = {name: getattr(torch, format.element_dtype) for name, format in BLOCK_FORMATS.items()}
 SCALE_DTYPES = {name: getattr(torch, format.scale_dtype) for name, format in BLOCK_FORMATS.items()}
@@ -20,6 +20,17 @@ def as_bytes(name: str, tensor: Any, format: str, native: torch.dtype) -> torch.
     if tensor.dtype != native:
         raise OperandError(f"{format} {name} must be torch.uint8 or {native}, not {tensor.dtype}.")
     return tensor.detach().view(torch.uint8)
+
+
+def _float_scales(scales: Any, format: str, shape: tuple[int, ...]) -> torch.Tensor:
+    if not isinstance(scales, torch.Tensor) or scales.dtype != torch.float32:
+        found = scales.dtype if isinstance(scales, torch.Tensor) else type(scales).__name__
+        raise OperandError(f"{format} scales must be a torch.float32 tensor, not {found}. Convert them.")
+    if BLOCK_FORMATS[format].block != WHOLE_ROW:
+        return scales.detach() if scales.requires_grad else scales
+    by_row = global_scales.shaped(scales, shape[:-1], "scales")
+    assert isinstance(by_row, torch.Tensor)
+    return by_row.expand(shape[:-1]).unsqueeze(-1)
 
 
 def _check_k_contiguous(name: str, tensor: torch.Tensor) -> None:
@@ -38,13 +49,20 @@ def _check_dense_batches(name: str, tensor: torch.Tensor, layout: str, is_batche
         )
 
 
-def shaped_scales(scales: torch.Tensor, format: str, shape: tuple[int, ...], layout: str) -> torch.Tensor:
+def shaped_scales(given: Any, format: str, shape: tuple[int, ...], layout: str) -> torch.Tensor:
+    layouts.check_scale_layout(layout, format)
+    if has_floats := BLOCK_FORMATS[format].has_float_scales:
+        scales = _float_scales(given, format, shape)
+    else:
+        scales = as_bytes("scales", given, format, SCALE_DTYPES[format])
     wanted = layouts.scale_shape(format, shape, layout)
     if layout == "row_major":
         if tuple(scales.shape) != wanted:
             raise OperandError(
                 f"scales has shape {list(scales.shape)}, but {format} values of shape {list(shape)} need "
-                f"row_major scales of shape {list(wanted)}. For swizzled scales, name their scale_layout."
+                f"row_major scales of shape {list(wanted)}."
+                + " For swizzled scales, name their scale_layout."
+                * (not has_floats)
             )
         _check_k_contiguous("scales", scales)
         return scales
@@ -63,7 +81,7 @@ def shaped_scales(scales: torch.Tensor, format: str, shape: tuple[int, ...], lay
 def check_data(data: torch.Tensor, format: str, layout: str) -> None:
     if not 1 <= data.ndim <= 3:
         raise OperandError(f"data has shape {list(data.shape)}; it must have 1 to 3 dimensions, K last.")
-    shape, block = layouts.value_shape(format, data), BLOCK_FORMATS[format].block
+    shape, block = layouts.value_shape(format, data), BLOCK_FORMATS[format].k_multiple
     if shape[-1] % block:
         raise OperandError(
             f"data of shape {list(data.shape)} holds K={shape[-1]}, but {format} needs a multiple of "

@@ -6,17 +6,14 @@ from collections.abc import Iterator
 import torch
 
 from cutjit.codegen.formats import BLOCK_FORMATS
-from cutjit.runtime.tensors import layouts
+from cutjit.runtime.tensors import fp8_torch, layouts
+from cutjit.runtime.tensors.fp8_torch import E4M3_MAX, PIECE_ELEMENTS, e4m3_codes, is_small
 
 _E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _E2M1_MAX = 6.0
-_E4M3_MAX = 448.0
 _E4M3_NAN = 0x7F
 _E8M0_NAN = 0xFF
 _FP32_MANTISSA_BITS = 23
-
-# The temporaries are many times as large as what they are made from, so large tensors are taken in pieces.
-_PIECE_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 25}
 
 MX_ROUNDINGS = ("even", "floor", "ceil")
 
@@ -35,10 +32,6 @@ def _on_device(number: float | torch.Tensor, like: torch.Tensor) -> torch.Tensor
     return number if isinstance(number, torch.Tensor) else like.new_full((), number, dtype=torch.float32)
 
 
-def _e4m3_codes(values: torch.Tensor) -> torch.Tensor:
-    return values.clamp(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
-
-
 def _e2m1_codes(values: torch.Tensor) -> torch.Tensor:
     magnitudes = values.abs()
     codes = values.signbit().to(torch.uint8) << 3
@@ -50,7 +43,7 @@ def _e2m1_codes(values: torch.Tensor) -> torch.Tensor:
 
 def _pieces(shape: tuple[int, ...], device: torch.device) -> Iterator[tuple[tuple[slice, ...], int, int]]:
     """Cuts up values of this shape. Gives each piece's leading indices, and its start and end along K."""
-    room = _PIECE_ELEMENTS[device.type]
+    room = PIECE_ELEMENTS[device.type]
     steps: list[int] = []
     for extent in reversed(shape):
         steps.insert(0, max(min(extent, room), 1))
@@ -63,13 +56,6 @@ def _pieces(shape: tuple[int, ...], device: torch.device) -> Iterator[tuple[tupl
         )
 
 
-def _is_small(tensor: torch.Tensor) -> bool:
-    """A compiler makes no temporaries, and so takes any tensor whole."""
-    return torch.compiler.is_compiling() or tensor.numel() <= _PIECE_ELEMENTS.get(
-        tensor.device.type, tensor.numel()
-    )
-
-
 def _of_rows(
     global_scale: float | torch.Tensor, shape: tuple[int, ...], rows: tuple[slice, ...]
 ) -> float | torch.Tensor:
@@ -77,7 +63,7 @@ def _of_rows(
 
 
 def _finite_amax(x: torch.Tensor) -> torch.Tensor:
-    if _is_small(x):
+    if is_small(x):
         return x.abs().nan_to_num_(nan=0.0, posinf=0.0).amax().float()
     return torch.stack(
         [_finite_amax(x[(*rows, slice(*k))]) for rows, *k in _pieces(x.shape, x.device)]
@@ -88,7 +74,7 @@ def global_scale_of(x: torch.Tensor) -> torch.Tensor:
     """NVFP4's global scale: the largest finite magnitude over 6 * 448, or 1 where that is zero."""
     if x.numel() == 0:
         return _on_device(1.0, x)
-    scale = _finite_amax(x) / _on_device(_E2M1_MAX * _E4M3_MAX, x)
+    scale = _finite_amax(x) / _on_device(_E2M1_MAX * E4M3_MAX, x)
     return scale.masked_fill(scale == 0, 1.0)
 
 
@@ -96,7 +82,7 @@ def _nvfp4_blocks(
     blocks: torch.Tensor, amax: torch.Tensor, global_scale: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     wanted = (amax / (_E2M1_MAX * global_scale.abs())).masked_fill(amax == 0, 0.0)
-    scales = _e4m3_codes(wanted).masked_fill(~amax.isfinite() | wanted.isnan(), _E4M3_NAN)
+    scales = e4m3_codes(wanted).masked_fill(~amax.isfinite() | wanted.isnan(), _E4M3_NAN)
     divisor = (scales.view(torch.float8_e4m3fn).float() * global_scale).unsqueeze(-1)
     codes = _e2m1_codes(blocks / torch.where(divisor.abs() > 0, divisor, torch.inf))
     return codes.masked_fill_((scales == _E4M3_NAN).unsqueeze(-1), 0), scales
@@ -110,7 +96,7 @@ def _mx_blocks(
     scales = ((bits >> _FP32_MANTISSA_BITS) - _MX_TOP_EXPONENT[format]).clamp(min=0)
     reciprocals = ((254 - scales) << _FP32_MANTISSA_BITS).view(torch.float32)
     scaled = blocks * reciprocals.unsqueeze(-1)
-    codes = _e2m1_codes(scaled) if format == "mxfp4" else _e4m3_codes(scaled)
+    codes = _e2m1_codes(scaled) if format == "mxfp4" else e4m3_codes(scaled)
     return codes.masked_fill_(is_nan.unsqueeze(-1), 0), scales.to(torch.uint8).masked_fill(is_nan, _E8M0_NAN)
 
 
@@ -118,8 +104,10 @@ def encode(
     x: torch.Tensor, format: str, global_scale: float | torch.Tensor, rounding: str | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The row-major data and scales of `x`. A tensor of global scales broadcasts against `x.shape[:-1]`."""
+    if BLOCK_FORMATS[format].has_float_scales:
+        return fp8_torch.encode(x, format)
     block, bits = BLOCK_FORMATS[format].block, BLOCK_FORMATS[format].element_bits
-    if not _is_small(x):
+    if not is_small(x):
         data = x.new_empty(layouts.data_shape(format, x.shape), dtype=torch.uint8)
         scales = x.new_empty(layouts.scale_shape(format, x.shape, "row_major"), dtype=torch.uint8)
         for rows, first, end in _pieces(x.shape, x.device):
@@ -139,6 +127,12 @@ def encode(
     return codes if bits == 8 else layouts.pack_nibbles(codes), scales
 
 
+def scale_values(scales: torch.Tensor, format: str, dtype: torch.dtype) -> torch.Tensor:
+    """Of one-byte scales. NVFP4's are unsigned, as on Blackwell's tensor cores."""
+    stored: torch.dtype = getattr(torch, BLOCK_FORMATS[format].scale_dtype)
+    return (scales & 0x7F if stored.is_signed else scales).view(stored).to(dtype)
+
+
 def decode(
     data: torch.Tensor,
     scales: torch.Tensor,
@@ -147,8 +141,10 @@ def decode(
     dtype: torch.dtype,
 ) -> torch.Tensor:
     """The values of row-major data and scales, computed in fp32, or in fp64 if `dtype` is that."""
+    if BLOCK_FORMATS[format].has_float_scales:
+        return fp8_torch.decode(data, scales, format, dtype)
     block, bits = BLOCK_FORMATS[format].block, BLOCK_FORMATS[format].element_bits
-    if not _is_small(data):
+    if not is_small(data):
         shape = layouts.value_shape(format, data)
         values = data.new_empty(shape, dtype=dtype)
         for rows, first, end in _pieces(shape, data.device):
@@ -164,9 +160,6 @@ def decode(
         # Under e4m3's sign and lowest exponent bits, an e2m1 code reads as its value times 2^-6.
         codes = layouts.unpack_nibbles(data)
         elements = (((codes & 8) << 4) | ((codes & 7) << 2)).view(torch.float8_e4m3fn).to(working) * 64
-    scale_dtype = getattr(torch, BLOCK_FORMATS[format].scale_dtype)
-    if scale_dtype.is_signed:
-        scales = scales & 0x7F  # Unsigned, as on Blackwell's tensor cores.
     blocks = torch.unflatten(elements, -1, (scales.shape[-1], block))
-    values = (blocks * scales.view(scale_dtype).to(working).unsqueeze(-1)).flatten(-2)
+    values = (blocks * scale_values(scales, format, working).unsqueeze(-1)).flatten(-2)
     return (values * _on_device(global_scale, data).unsqueeze(-1)).to(dtype)

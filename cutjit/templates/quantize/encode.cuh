@@ -1,9 +1,10 @@
-// From a run of floats to its scale and its packed codes, with the bits of cutjit/runtime/quantize_torch.py.
+// From a run of floats to its scale and its packed codes, with the bits of tensors/quantize_torch.py.
 #pragma once
 
 #include <cuda_fp8.h>
 
 #include "common/scale_rules.cuh"
+#include "quantize/quotients.cuh"
 #include "quantize/runs.cuh"
 
 namespace cutjit::quantize {
@@ -31,6 +32,16 @@ __device__ __forceinline__ uint2 pack_e2m1(Run const& run, Unscale unscale) {
   return {__byte_perm(quads[0], quads[1], 0x5410), __byte_perm(quads[2], quads[3], 0x5410)};
 }
 
+// Packs a run as e4m3 codes, given a function from each value to itself over the scale.
+template <class Unscale>
+__device__ __forceinline__ uint4 pack_e4m3(Run const& run, Unscale unscale) {
+  auto const pair = [&](int i) -> uint32_t {
+    return __nv_cvt_float2_to_fp8x2({unscale(run[i]), unscale(run[i + 1])}, __NV_SATFINITE, __NV_E4M3);
+  };
+  auto const word = [&](int i) { return pair(i) | pair(i + 2) << 16; };
+  return {word(0), word(4), word(8), word(12)};
+}
+
 // Each encoder gives `scale(amax, g)`, the block's scale byte, and `pack(run, amax, scale, g)`, which is used
 // unless that byte is kNanScale.
 struct Nvfp4Encoder {
@@ -43,25 +54,19 @@ struct Nvfp4Encoder {
     return nvfp4_scale_code(amax, global_scale);
   }
 
-  // These are the steps of the compiler's IEEE division, with the reciprocal shared by the whole block. They
-  // need the remainder to be exact, so an extreme divisor is first brought into range with its numerators.
-  // The same rare branch clamps them, which only a subnormal or saturated scale calls for.
+  // An extreme divisor is first brought into range with its numerators. The same rare branch clamps them,
+  // which only a subnormal or saturated scale calls for.
   static __device__ __forceinline__ Packed pack(Run& run, float amax, uint8_t scale, float global_scale) {
     float divisor = __fmul_rn(e4m3_value(scale), global_scale);
-    if (!(divisor >= 0x1p-60f && divisor <= 0x1p60f && amax <= 6.5f * divisor)) {
+    if (!(Quotients::takes(divisor) && amax <= 6.5f * divisor)) {
       bool const is_usable = divisor != 0.0f && isfinite(divisor);
       float const factor = is_usable ? copysignf(fabsf(divisor) < 1.0f ? 0x1p64f : 0x1p-64f, divisor) : 0.0f;
       divisor = is_usable ? __fmul_rn(divisor, factor) : 1.0f;
 #pragma unroll
       for (float& value : run) value = fmaxf(fminf(value * factor, 6.0f * divisor), -6.0f * divisor);
     }
-    float estimate;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(divisor));
-    float const reciprocal = __fmaf_rn(__fmaf_rn(-divisor, estimate, 1.0f), estimate, estimate);
-    return pack_e2m1(run, [=](float value) {
-      float const quotient = __fmul_rn(value, reciprocal);
-      return fabsf(__fmaf_rn(__fmaf_rn(-divisor, quotient, value), reciprocal, quotient));
-    });
+    Quotients const quotients(divisor);
+    return pack_e2m1(run, [=](float value) { return fabsf(quotients.of(value)); });
   }
 };
 
@@ -83,11 +88,7 @@ struct MxEncoder {
     if constexpr (ElementBits == 4) {
       return pack_e2m1(run, [=](float value) { return fminf(fabsf(unscale(value)), 6.0f); });
     } else {
-      auto const pair = [&](int i) -> uint32_t {
-        return __nv_cvt_float2_to_fp8x2({unscale(run[i]), unscale(run[i + 1])}, __NV_SATFINITE, __NV_E4M3);
-      };
-      auto const word = [&](int i) { return pair(i) | pair(i + 2) << 16; };
-      return {word(0), word(4), word(8), word(12)};
+      return pack_e4m3(run, unscale);
     }
   }
 };

@@ -91,6 +91,18 @@ class StoredRun {
     *this = reinterpret_cast<StoredRun const*>(source.row(at))[at.column];
   }
 
+  // Only the first `count` elements, which may be none. The others are zeros.
+  __device__ __forceinline__ void load_first(Source const* elements, int64_t count) {
+    using Bits = std::conditional_t<sizeof(Source) == 4, uint32_t, uint16_t>;
+    constexpr int kPerWord = kRunLength / kWords;
+    *this = {};
+#pragma unroll
+    for (int i = 0; i < kRunLength; ++i) {
+      if (i < count)
+        words_[i / kPerWord] |= uint32_t{reinterpret_cast<Bits const*>(elements)[i]} << i % kPerWord * 16;
+    }
+  }
+
   // The largest magnitude; NaN if there is one.
   __device__ __forceinline__ float amax() const {
     if constexpr (std::is_same_v<Source, float>) {

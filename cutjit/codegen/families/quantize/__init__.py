@@ -7,13 +7,15 @@ from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.family import Estimator, Family, Legal, Rule, Shape
 from cutjit.codegen.formats import (
     BLOCK_FORMATS,
+    BYTE_SCALED_FORMATS,
     DATA_LAYOUTS,
     ELEMENT_BITS,
+    FLOAT_SCALED_FORMATS,
     FORMATS,
     FP4_FORMATS,
     OUT_DTYPES,
     SCALE_LAYOUTS,
-    has_global_scale,
+    has_scale_rounding,
 )
 from cutjit.codegen.gpus import ARCHS, TARGETS, Gpu
 
@@ -21,7 +23,7 @@ _ROUNDINGS = ("even", "floor", "ceil")
 
 
 def _converts(config: KernelConfig) -> bool:
-    return config.a in BLOCK_FORMATS
+    return config.a in BYTE_SCALED_FORMATS
 
 
 def _out_dtype(config: KernelConfig) -> Legal:
@@ -31,12 +33,14 @@ def _out_dtype(config: KernelConfig) -> Legal:
 
 
 def _scale_rounding(config: KernelConfig) -> Legal | None:
-    if _converts(config) or has_global_scale(config.out_dtype):
+    if _converts(config) or not has_scale_rounding(config.out_dtype):
         return None
     return Legal(_ROUNDINGS, "these are the rules for power-of-two scales")
 
 
 def _scale_layout(config: KernelConfig) -> Legal:
+    if config.out_dtype in FLOAT_SCALED_FORMATS:
+        return Legal(["row_major"], "float32 scales have no other layout")
     native = "128x4" if TARGETS[str(config.arch)].has_block_scaled_mma else "row_major"
     return Legal(sorted(SCALE_LAYOUTS, key=lambda name: name != native), "these are the layouts of scales")
 
@@ -48,6 +52,8 @@ def _data_layout(config: KernelConfig) -> Legal:
 
 
 def _encoder(config: KernelConfig) -> str:
+    if config.out_dtype in FLOAT_SCALED_FORMATS:
+        return FORMATS[config.out_dtype].cpp_type
     if config.scale_rounding is None:
         return "Nvfp4Encoder"
     return (
@@ -76,6 +82,7 @@ class Quantize(Family):
             base.replace(a="bfloat16", out_dtype="nvfp4", out_scale_layout="128x4"),
             base.replace(a="float16", out_dtype="mxfp4", out_scale_layout="aiter"),
             base.replace(a="float32", out_dtype="mxfp8", out_scale_layout="row_major", scale_rounding="ceil"),
+            *(base.replace(a="bfloat16", out_dtype=format) for format in FLOAT_SCALED_FORMATS),
             base.replace(
                 a="nvfp4", a_scale_layout="row_major", out_layout="prepared", out_scale_layout="128x4"
             ),
@@ -84,6 +91,7 @@ class Quantize(Family):
     def context(self, config: KernelConfig) -> Mapping[str, Any]:
         return {
             "converts": _converts(config),
+            "has_float_scales": config.out_dtype in FLOAT_SCALED_FORMATS,
             "overlap": TARGETS[str(config.arch)].has_dependent_launch,
             "block": BLOCK_FORMATS[str(config.out_dtype)].block,
             "source": FORMATS[str(config.a)].cpp_type,
@@ -94,7 +102,7 @@ class Quantize(Family):
 
     def estimator(self, config: KernelConfig, gpu: Gpu) -> Estimator:
         out = BLOCK_FORMATS[str(config.out_dtype)]
-        bits = 8 / out.block * (2 if _converts(config) else 1)
+        bits = 8 * out.scale_bytes * (2 if _converts(config) else 1)
         if not _converts(config) or config.a_layout != config.out_layout:
             bits += ELEMENT_BITS[str(config.a)] + out.element_bits
         return lambda shape: (
@@ -103,7 +111,7 @@ class Quantize(Family):
 
     def refusal(self, config: KernelConfig, shape: Shape) -> str | None:
         layouts = (config.a_layout, config.out_layout)
-        block = BLOCK_FORMATS[str(config.out_dtype)].block
+        block = BLOCK_FORMATS[str(config.out_dtype)].k_multiple
         k_multiple = 64 if "aiter" in layouts else 32 if "prepared" in layouts else block
         if shape.k % k_multiple:
             return f"K={shape.k} must be a multiple of {k_multiple}"

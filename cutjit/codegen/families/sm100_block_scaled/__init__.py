@@ -11,7 +11,7 @@ from cutjit.codegen.builder.family import power_of_two_clusters
 from cutjit.codegen.builder.sm100 import Sm100Family, sharers_of
 from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.family import Legal
-from cutjit.codegen.formats import BLOCK_FORMATS
+from cutjit.codegen.formats import BYTE_SCALED_FORMATS
 
 _COLUMNS = (128, 64, 192, 256)
 
@@ -23,7 +23,7 @@ def _depths(element: str) -> tuple[int, int]:
 
 class Sm100BlockScaled(Sm100Family):
     name = "sm100_block_scaled"
-    formats = tuple(BLOCK_FORMATS)
+    formats = BYTE_SCALED_FORMATS
 
     def mma_tiles(self, product: Product, schedule: str) -> Legal:
         rows = SCALE_TILE_ROWS * sharers_of(schedule)

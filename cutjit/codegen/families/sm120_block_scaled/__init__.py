@@ -12,7 +12,7 @@ from cutjit.codegen.builder.cost import Pace
 from cutjit.codegen.builder.family import BuilderFamily
 from cutjit.codegen.config import Extents, KernelConfig
 from cutjit.codegen.family import Legal
-from cutjit.codegen.formats import BLOCK_FORMATS
+from cutjit.codegen.formats import BYTE_SCALED_FORMATS
 
 # From the RTX 5090's nominal 1.68 dense FP4 PFLOP/s. Nothing here has been fitted to a measurement.
 _MAC_BITS_PER_CLOCK = 2048 * 4
@@ -22,7 +22,7 @@ _EPILOGUE_BYTES_PER_CLOCK = 16
 class Sm120BlockScaled(BuilderFamily):
     name = "sm120_block_scaled"
     archs = ("sm_120a", "sm_121a")
-    formats = tuple(BLOCK_FORMATS)
+    formats = BYTE_SCALED_FORMATS
     schedules = warp_groups.SCHEDULES
 
     def mma_tiles(self, product: Product, schedule: str) -> Legal:
