@@ -33,6 +33,10 @@ class Target:
         return self.capability >= 90
 
     @property
+    def has_fp8_mma(self) -> bool:
+        return self.capability >= 89
+
+    @property
     def has_block_scaled_mma(self) -> bool:
         return self.capability >= 100
 

@@ -1,4 +1,4 @@
-"""What the gemv and portable families share: operands as templates/warp names them, limits and costs."""
+"""What the families on `mma.sync` share: operands as templates/warp names them, limits and costs."""
 
 from typing import Any
 
@@ -55,10 +55,13 @@ def alignment(config: KernelConfig) -> Alignment:
     return Alignment(a_bytes, b_bytes)
 
 
+def extent_refusal(shape: Shape) -> str | None:
+    is_large = max(shape.m, shape.n, shape.k) > _LARGEST_EXTENT
+    return f"M, N and K may be at most {_LARGEST_EXTENT}" if is_large else None
+
+
 def refusal(config: KernelConfig, shape: Shape) -> str | None:
-    if max(shape.m, shape.n, shape.k) > _LARGEST_EXTENT:
-        return f"M, N and K may be at most {_LARGEST_EXTENT}"
-    return layout_refusal(config, shape)
+    return extent_refusal(shape) or layout_refusal(config, shape)
 
 
 def memory_us(size_bytes: float, gpu: Gpu) -> float:
