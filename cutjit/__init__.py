@@ -26,10 +26,11 @@ if TYPE_CHECKING:
     from cutjit.runtime.block_scaled import BlockScaled
     from cutjit.runtime.kernel import Kernel, configs, get_kernel
     from cutjit.runtime.ops.joining import cat, stack
+    from cutjit.runtime.ops.moe import moe
     from cutjit.runtime.ops.operations import gemm, gemv, grouped_gemm
     from cutjit.runtime.ops.quantize import prepare, quantize
     from cutjit.runtime.ops.scaled_mm import scaled_mm
-    from cutjit.runtime.schedule.selection import select
+    from cutjit.runtime.schedule.query import select
 
 __version__ = "0.1.0"
 
@@ -51,6 +52,7 @@ __all__ = [
     "gemv",
     "get_kernel",
     "grouped_gemm",
+    "moe",
     "nn",
     "prepare",
     "prewarm",
@@ -73,11 +75,12 @@ _HOMES = {
     "gemv": "runtime.ops.operations",
     "get_kernel": "runtime.kernel",
     "grouped_gemm": "runtime.ops.operations",
+    "moe": "runtime.ops.moe",
     "prepare": "runtime.ops.quantize",
     "prewarm": "deploy.prewarm",
     "quantize": "runtime.ops.quantize",
     "scaled_mm": "runtime.ops.scaled_mm",
-    "select": "runtime.schedule.selection",
+    "select": "runtime.schedule.query",
     "stack": "runtime.ops.joining",
     "stats": "cache",
     "tune": "deploy.tuning.tuner",

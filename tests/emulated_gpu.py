@@ -16,6 +16,7 @@ import cutjit
 from cutjit.codegen.family import Shape
 from cutjit.runtime import abi, builds, devices, libraries
 from cutjit.runtime.launch import checks, plans
+from cutjit.runtime.ops import moe
 from cutjit.runtime.tensors import relayout
 
 
@@ -72,7 +73,7 @@ def _operand(config, name, problem, arguments, batch, needs):
 def _epilogue_operand(operand, fields, extents, needs):
     """As [batch, M or 1, N or 1]."""
     pointer, value, dtype, row, batch = fields
-    if not (pointer or operand.axes):
+    if not pointer and operand.axes in ("", "n"):
         return value
     dtype, (batches, m, n) = getattr(torch, abi.DTYPES[dtype]), extents
     if operand.is_matrix:
@@ -110,13 +111,67 @@ def _rewrite(resolved, problem, arguments):
         _write(out, relayout.with_torch(x.parts, x.format, out.data_layout, out.scale_layout))
 
 
+def _indices(fields, number):
+    """One of the three arrays of the `Routing` that ends the fields."""
+    pointer, count, size = fields[-10:][3 * number : 3 * number + 3]
+    return (
+        _view(pointer, {4: torch.int32, 8: torch.int64}[size], (count,), (size,)).long() if pointer else None
+    )
+
+
+def _groups_of_rows(fields, groups):
+    return reference.experts_of(_indices(fields, 0), _indices(fields, 1), groups)
+
+
+def _route(resolved, problem, arguments, fields):
+    tokens, width, top_k, experts = problem[:4]
+    chosen, slots = _groups_of_rows(fields, experts), tokens * top_k
+    if not width:
+        order = torch.where(chosen < 0, experts, chosen).argsort(stable=True)
+        ends = torch.bincount(chosen[chosen >= 0], minlength=experts).cumsum(0)
+        parts = [ends, order // top_k, torch.where(chosen < 0, -1, order.argsort())]
+        _view(arguments.d, torch.int32, (experts + 2 * slots,), (4,)).copy_(torch.cat(parts))
+        return
+    weights, bias, residual = (
+        _view(pointer, getattr(torch, abi.DTYPES[dtype]), shape, (row, step)).double()
+        if pointer
+        else torch.zeros(shape)
+        for (pointer, _, dtype, step, row), shape in zip(
+            (fields[0:5], fields[5:10], fields[10:15]),
+            ((tokens, top_k), (experts, width), (tokens, width)),
+            strict=True,
+        )
+    )
+    results, rows = (
+        _view(arguments.a_data, torch.float32, (slots, width), (problem.a.data.row, 4)),
+        _indices(fields, 2),
+    )
+    terms = (results if rows is None else results[rows]) + bias[chosen]
+    terms = torch.where(chosen[:, None] < 0, 0, terms * weights.reshape(slots, 1))
+    dtype = getattr(torch, resolved.config.out_dtype)
+    out = _view(arguments.d, dtype, (tokens, width), (problem.d.row, dtype.itemsize))
+    out.copy_(residual + terms.view(tokens, top_k, width).sum(1))
+
+
+def _tokens(config, problem, arguments, needs, fields):
+    if not config.is_routed:
+        return _operand(config, "a", problem, arguments, problem.batch, needs)
+    height = fields[-1]
+    a = _operand(
+        config.replace(a_layout=None), "a", problem._replace(m=height), arguments, problem.batch, needs
+    )
+    if config.grouping == "ids":
+        return a.repeat_interleave(problem.m // height, dim=1)
+    return a[:, _indices(fields, 2).clamp(0, height - 1)]
+
+
 def _multiplied(resolved, problem, arguments, up_fields):
     config, needs = resolved.config, resolved.family.alignment(resolved.config)
     m, n, k, batch = problem[:4]
-    shape = Shape(m, n, k, groups=batch) if config.grouping == "offsets" else Shape(*problem[:4])
+    shape = Shape(m, n, k, groups=batch) if config.grouping in ("offsets", "ids") else Shape(*problem[:4])
     assert not resolved.family.refusal(config, shape)
     assert config.op != "gemv" or n == 1
-    a = _operand(config, "a", problem, arguments, batch, needs)
+    a = _tokens(config, problem, arguments, needs, up_fields)
     if config.quantize_a:
         factor = _factor(*arguments[2:4], (batch, m), problem.a.global_scale[::-1])
         a = reference.quantized(
@@ -160,8 +215,10 @@ def _compute(resolved, problem, arguments, fields):
     ends = _view(arguments.offsets, torch.int32, (batch,), (4,)).tolist() if has_offsets else None
     for group in range(batch):
         rows = slice([0, *ends][group], ends[group]) if has_offsets else slice(None)
+        if config.grouping == "ids":
+            rows = _groups_of_rows(fields, batch) == group
         values = out.values[group, rows]
-        d[group, rows] = values.clamp(-448, 448).to(dtype) if dtype.itemsize == 1 else values
+        d[group, rows] = (values.clamp(-448, 448) if dtype.itemsize == 1 else values).to(dtype)
         for name, (terms, index, reduction) in further.items():
             own = (
                 terms[group, rows].reduced(reduction, bounded.REDUCED_DIMS[index])
@@ -170,6 +227,14 @@ def _compute(resolved, problem, arguments, fields):
             )
             target = named[name][group, rows] if "m" in index else named[name][group]
             target.copy_(own.values.reshape(target.shape))
+
+
+def _trailers(config):
+    return (
+        (3, False, True)
+        if config.op == "route"
+        else (len(config.operands), config.takes_up, config.is_routed)
+    )
 
 
 def _problem(fields):
@@ -194,13 +259,14 @@ class EmulatedGpu:
             assert (workspace in self.workspaces) == bool(self.workspace_bytes)
             problems = [_problem(fields) for fields in abi.PROBLEM.iter_unpack(problems)]
             self.launched.add(resolved.config)
-            packed = abi.arguments_with(len(resolved.config.operands), resolved.config.takes_up).iter_unpack(
-                arguments
-            )
+            packed = abi.arguments_with(*_trailers(resolved.config)).iter_unpack(arguments)
             calls = [(p, abi.Arguments(*f[:10]), f[10:]) for p, f in zip(problems, packed, strict=True)]
             assert len(calls) == count
             if resolved.config.op == "quantize":
                 return _rewrite(resolved, *calls[0][:2])
+            if resolved.config.op == "route":
+                with torch.no_grad():
+                    return _route(resolved, *calls[0])
             busy = [call for call in calls if call[0].m * call[0].n * call[0].batch]
             assert busy
             if resolved.config.op != "epilogue":
@@ -227,6 +293,7 @@ class EmulatedGpu:
         monkeypatch.setattr(devices, "gpu_of", lambda index: devices.describe(*self.properties))
         monkeypatch.setattr(devices, "current_gpu", lambda: devices.gpu_of(0))
         monkeypatch.setattr(checks, "device_of", lambda tensors: torch.device("cpu", 0))
+        monkeypatch.setattr(moe, "_is_on_cpu", lambda layer: False)
         monkeypatch.setattr(libraries, "entry_points", self.entry_points)
         monkeypatch.setattr(builds, "_build_side_by_side", lambda kernels: None)
         monkeypatch.setattr(libraries, "is_loaded", lambda resolved: False)

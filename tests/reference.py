@@ -276,6 +276,15 @@ def grouped_gemm(a, b, offsets, epilogue=None, *, sum_ulp=0.0, **operands):
     return Expected(torch.cat([part.values for part in parts]), torch.cat([part.slack for part in parts]))
 
 
+def experts_of(ids, expert_map, count):
+    """The expert of each id, or -1."""
+    table = dict(enumerate(range(count) if expert_map is None else expert_map.tolist()))
+    experts = [table.get(each, -1) for each in ids.flatten().tolist()]
+    return torch.tensor(
+        [each if 0 <= each < count else -1 for each in experts], dtype=torch.long, device=ids.device
+    )
+
+
 def ulp(values, dtype):
     """The distance between neighbouring numbers of `dtype` around each value."""
     info = torch.finfo(dtype)

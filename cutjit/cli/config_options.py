@@ -11,7 +11,7 @@ from cutjit.codegen.config import FIELDS, HOW_FIELDS, KernelConfig
 from cutjit.codegen.formats import FORMATS
 
 _HELP = {
-    "op": "gemm, gemv, grouped_gemm or quantize.",
+    "op": "gemm, gemv, grouped_gemm, moe or quantize.",
     "a": f"A's format: {', '.join(FORMATS)}.",
     "b": "B's format.",
     "out_dtype": "float16, bfloat16, float32, float8_e4m3fn or a block-scaled format.",
@@ -24,10 +24,10 @@ _HELP = {
     "a_scale_layout": "row_major, 128x4 or aiter.",
     "b_scale_layout": "As --a-scale-layout.",
     "out_scale_layout": "As --a-scale-layout; for a block-scaled result.",
-    "a_layout": "row_major, column_major, aiter or prepared.",
+    "a_layout": "row_major, column_major, aiter, prepared or, for A alone, indexed.",
     "b_layout": "As --a-layout.",
     "out_layout": "As --a-layout; for quantize.",
-    "grouping": "offsets or list.",
+    "grouping": "offsets, list or ids.",
     "arch": "The target, such as sm_90a. Default: the current GPU's.",
     "tile": "MxNxK, such as 128x128x256.",
     "cluster": "MxNxK, such as 2x1x1.",

@@ -8,9 +8,9 @@ import typer
 
 from cutjit.cli.config_options import with_config_options
 from cutjit.cli.output import JsonOption, print_json, print_table, say
-from cutjit.cli.shape_options import BatchOption, GroupsOption, read_extents
+from cutjit.cli.shape_options import BatchOption, GroupsOption, TopKOption, read_extents
 from cutjit.codegen.config import FIELDS, HOW_FIELDS, KernelConfig
-from cutjit.codegen.family import Shape
+from cutjit.codegen.family import LayerShape, Shape
 from cutjit.codegen.gpus import Gpu
 from cutjit.codegen.legality import SWEPT_FIELDS, completions
 from cutjit.codegen.spelling import shown
@@ -18,7 +18,7 @@ from cutjit.errors import ConfigError
 from cutjit.manifests.shapes import ShapeSet
 from cutjit.runtime.builds import summary_of
 from cutjit.runtime.kernel import with_arch
-from cutjit.runtime.schedule import selection
+from cutjit.runtime.schedule import experts, selection, winners
 from cutjit.runtime.schedule.options import Schedule
 from cutjit.runtime.schedule.steps import Launch, Step
 
@@ -109,6 +109,23 @@ def _show_ranking(config: KernelConfig, shape: Shape, gpu: Gpu, as_json: bool) -
         _print_configs([(each, {"reason": why}) for each, why in refused])
 
 
+def _show_layer(config: KernelConfig, shape: LayerShape, gpu: Gpu, as_json: bool) -> None:
+    ranking = experts.ranking(config, shape, gpu, winners.current())
+    ways: list[dict[str, Any]] = [
+        {"grouping": each.kernel.config.grouping, "estimate_us": round(each.estimate_us, 2)}
+        for each in ranking
+    ]
+    if as_json:
+        print_json(
+            {"gpu": gpu.name, "steps": [_step_report(step) for step in ranking[0].steps], "ranking": ways}
+        )
+        return
+    say(f"T={shape.m} I={shape.n} H={shape.k} experts={shape.groups} top_k={shape.top_k} on {gpu.name}")
+    print_table(list(ways[0]), [list(way.values()) for way in ways])
+    say("\nThe steps of a call:")
+    _print_steps(ranking[0].steps)
+
+
 @with_config_options
 def configs(
     config: KernelConfig,
@@ -117,6 +134,7 @@ def configs(
     ] = None,
     batch: BatchOption = None,
     groups: GroupsOption = None,
+    top_k: TopKOption = None,
     gpu: Annotated[str | None, typer.Option(metavar="MODEL", help="The GPU, such as H100-SXM.")] = None,
     sweep: Annotated[
         str | None, typer.Option(metavar="FIELDS", help=f"What to vary. Default: {','.join(SWEPT_FIELDS)}.")
@@ -125,16 +143,19 @@ def configs(
 ) -> None:
     """List the legal configs, the default first; with --shape, rank them as a call would."""
     if shape is None:
-        if batch is not None or groups is not None:
-            raise ConfigError("--batch and --groups describe a shape, so they need --shape.")
+        if (batch, groups, top_k) != (None, None, None):
+            raise ConfigError("--batch, --groups and --top-k describe a shape, so they need --shape.")
         arch = selection.target_gpu(config, gpu).arch if gpu else config.arch
         _list_legal(config.replace(arch=arch), sweep, as_json)
     elif sweep is not None:
         raise ConfigError("--sweep does not go with --shape, which ranks the configs that selection weighs.")
     else:
-        shapes = ShapeSet.read(config, read_extents(config.op, shape, batch, groups))
+        shapes = ShapeSet.read(config, read_extents(config.op, shape, batch, groups, top_k))
         extents = next(shapes.with_rows(shapes.m[0]))
-        _show_ranking(config, extents, selection.target_gpu(config, gpu), as_json)
+        if isinstance(extents, LayerShape):
+            _show_layer(config, extents, selection.target_gpu(config, gpu), as_json)
+        else:
+            _show_ranking(config, extents, selection.target_gpu(config, gpu), as_json)
 
 
 def register(app: typer.Typer) -> None:

@@ -1,4 +1,4 @@
-"""A shape on the command line: `--shape`, `--batch` and `--groups`."""
+"""A shape on the command line: `--shape`, `--batch`, `--groups` and `--top-k`."""
 
 from typing import Annotated, Any
 
@@ -10,9 +10,12 @@ from cutjit.errors import ConfigError
 
 BatchOption = Annotated[int | None, typer.Option(help="The shape's batch.")]
 GroupsOption = Annotated[int | None, typer.Option(help="The shape's groups; M is then their total.")]
+TopKOption = Annotated[int | None, typer.Option(help="For moe, the experts of each token; M counts tokens.")]
 
 
-def read_extents(op: str | None, text: str, batch: int | None, groups: int | None) -> dict[str, Any]:
+def read_extents(
+    op: str | None, text: str, batch: int | None, groups: int | None, top_k: int | None
+) -> dict[str, Any]:
     """As a workload has them. `80+176x4096x7168` gives each group's own M."""
     parts = sides(text)
     if op is None:
@@ -25,5 +28,5 @@ def read_extents(op: str | None, text: str, batch: int | None, groups: int | Non
     if len(rows) > 1 and groups not in (None, len(rows)):
         raise ConfigError(f"--groups is {groups}, but --shape has {len(rows)} groups. Leave it out.")
     extents = dict(zip(names, (rows if len(rows) > 1 else rows[0], *others), strict=True))
-    counts = {"batch": batch, "groups": None if len(rows) > 1 else groups}
+    counts = {"batch": batch, "groups": None if len(rows) > 1 else groups, "top_k": top_k}
     return extents | {name: count for name, count in counts.items() if count is not None}

@@ -11,7 +11,7 @@ import typer
 from cutjit.cli import tuning_report
 from cutjit.cli.config_options import with_swept_options
 from cutjit.cli.output import JsonOption, print_json, say
-from cutjit.cli.shape_options import BatchOption, GroupsOption, read_extents
+from cutjit.cli.shape_options import BatchOption, GroupsOption, TopKOption, read_extents
 from cutjit.codegen.config import HOW_FIELDS, KernelConfig
 from cutjit.deploy.tuning.candidates import combinations, read_candidates
 from cutjit.errors import ConfigError
@@ -23,14 +23,13 @@ def _workloads(
     config: KernelConfig,
     edited: Sequence[Kernel],
     shapes: Sequence[str],
-    batch: int | None,
-    groups: int | None,
+    *counts: int | None,
 ) -> Manifest:
     if edited:
         # A folder says what it computes, and in which layouts.
         what = edited[0].config.replace(**dict.fromkeys((*HOW_FIELDS, "nvcc_flags")))
         config = what.replace(**config.to_dict())
-    entries = [config.to_dict() | read_extents(config.op, shape, batch, groups) for shape in shapes]
+    entries = [config.to_dict() | read_extents(config.op, shape, *counts) for shape in shapes]
     return read_document({"workload": entries}, "The options", allow_nvcc_flags=True)
 
 
@@ -62,6 +61,7 @@ def tune(
     ] = None,
     batch: BatchOption = None,
     groups: GroupsOption = None,
+    top_k: TopKOption = None,
     source: Annotated[
         list[Path] | None,
         typer.Option(
@@ -85,7 +85,7 @@ def tune(
     as_json: JsonOption = False,
 ) -> None:
     """Check and time kernels on this GPU, for a manifest or a shape, and keep the winners."""
-    if file and (shape or config.to_dict() or batch is not None or groups is not None):
+    if file and (shape or config.to_dict() or (batch, groups, top_k) != (None, None, None)):
         raise ConfigError("A manifest says what to compute. Give either it, or --op, --shape and the like.")
     if not (file or shape):
         raise ConfigError("Name a manifest, or give --shape with --op, --a and --b.")
@@ -93,7 +93,7 @@ def tune(
     if file:
         manifest = read_manifest(file, allow_nvcc_flags=allow_nvcc_flags, allow_source=allow_source)
     else:
-        manifest = _workloads(config, edited, shape or (), batch, groups)
+        manifest = _workloads(config, edited, shape or (), batch, groups, top_k)
     wanted = _candidates(candidates, edited, swept, config)
 
     from cutjit.deploy.tuning import tuner

@@ -36,7 +36,7 @@ _READERS: dict[str, spelling.Reader] = {
     "a_layout": spelling.data_layout,
     "b_layout": spelling.data_layout,
     "out_layout": spelling.data_layout,
-    "grouping": spelling.one_of(("offsets", "list")),
+    "grouping": spelling.one_of(("offsets", "list", "ids")),
     "arch": read_arch,
     "tile": spelling.extents,
     "cluster": spelling.extents,
@@ -128,6 +128,11 @@ class KernelConfig:
         """Whether the kernel has a second B."""
         return self.gating == "pair" and self.operation.multiplies
 
+    @property
+    def is_routed(self) -> bool:
+        """Whether indices on the GPU say which row of A, or which group, each row of the result has."""
+        return self.a_layout == "indexed" or self.grouping == "ids"
+
     def __hash__(self) -> int:
         return hash(tuple(self.__dict__.values()))
 
@@ -179,6 +184,8 @@ def _operands(
 
 def _read(fields: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, Any]:
     values: dict[str, Any] = {}
+    if "activation" in fields and "epilogue" not in fields:  # As an expert layer's call names it.
+        fields = {"epilogue" if name == "activation" else name: value for name, value in fields.items()}
     classes = list(class_names.named_in(fields))
     for name, value in {**fields, **{named.field: named.value for named in classes}}.items():
         if name not in _READERS:

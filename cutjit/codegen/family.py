@@ -45,6 +45,13 @@ class Shape:
     groups: int = 1
 
 
+@dataclass(frozen=True)
+class LayerShape(Shape):
+    """Of an expert layer: `m` tokens of width `k`, each sent to `top_k` of `groups` experts of width `n`."""
+
+    top_k: int = 1
+
+
 Estimator = Callable[[Shape], float]
 """The expected time of a launch in microseconds, by which selection ranks the configs of all families."""
 

@@ -2,9 +2,17 @@
 
 from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.family import Legal, Shape
-from cutjit.codegen.formats import BLOCK_FORMATS, DATA_LAYOUTS, SCALE_LAYOUTS, has_scale_rounding
+from cutjit.codegen.formats import BLOCK_FORMATS, DATA_LAYOUTS, HALF_DTYPES, SCALE_LAYOUTS, has_scale_rounding
 
 ANY_DATA_LAYOUT = Legal(tuple(DATA_LAYOUTS), "packed data runs along K")
+
+
+def a_layouts(config: KernelConfig) -> Legal:
+    can_gather = config.a in HALF_DTYPES and config.grouping == "offsets"
+    return Legal(
+        ["row_major", *["indexed"] * can_gather],
+        "A is read with K contiguous, and is indexed only in 16 bits and with offsets",
+    )
 
 
 def scale_rounding(config: KernelConfig) -> Legal | None:

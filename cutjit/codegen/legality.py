@@ -235,6 +235,11 @@ def routes(config: KernelConfig, *, unnamed_views: bool = False) -> list[tuple[F
 
     Raises `ConfigError` if there is none.
     """
+    if config.operation.is_layer:
+        raise ConfigError(
+            f"op={config.op} is several kernels, which depend on the extents. Give m, n, k, groups and top_k "
+            "to cutjit.select, or in a [[workload]] entry."
+        )
     required = ("op", "a", "b", "arch") if config.operation.multiplies else ("op", "a", "arch")
     if missing := [name for name in required if getattr(config, name) is None]:
         raise ConfigError(f"The config needs {' and '.join(missing)}.")

@@ -11,6 +11,9 @@ KEYWORDS = {"alpha": "", "beta": "", "bias": "n", "c": "mn", "col_scale": "n", "
 UP = "b[1]"
 """Among a call's values, the second of a pair of weights. The first is `b`."""
 
+INDICES = ("expert_ids", "expert_map", "a_rows")
+"""The keywords by which a grouped product is routed, in the order in which a kernel takes them."""
+
 _TRANSPOSED_KEYWORDS = {"row_scale": "col_scale", "col_scale": "row_scale"}
 
 

@@ -15,6 +15,10 @@ class Operation:
     """If not, N is 1, and a product's B and its result are vectors."""
     groupings: tuple[str, ...] = ()
     """The ways in which a call may give several problems, the default first."""
+    is_layer: bool = False
+    """Whether it is made of other operations, so that no one kernel computes it."""
+    is_step: bool = False
+    """Whether its kernels run only among the steps of another's call."""
 
     @property
     def has_vectors(self) -> bool:
@@ -38,7 +42,11 @@ OPERATIONS = {
     "quantize": Operation(
         "x [K], [rows, K] or [L, rows, K]", multiplies=False, has_epilogue=False, has_n=False
     ),
-    "epilogue": Operation("the float32 sums of a product", multiplies=False),
+    "moe": Operation(
+        "x [T, H], gate_up [E, 2I, H] and down [E, H, I]", groupings=("offsets",), is_layer=True
+    ),
+    "epilogue": Operation("the float32 sums of a product", multiplies=False, is_step=True),
+    "route": Operation("an expert layer's routing", multiplies=False, has_epilogue=False, is_step=True),
 }
 
 

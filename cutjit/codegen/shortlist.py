@@ -86,6 +86,9 @@ def estimator(resolved: Resolved, gpu: Gpu) -> Estimator:
     plain = resolved.family.estimator(resolved.config, gpu)
     is_gated = resolved.config.gating and resolved.config.operation.multiplies
     own: Estimator = (lambda shape: plain(_of_both_halves(shape))) if is_gated else plain
+    if resolved.config.grouping == "ids":
+        # Each row is a group of its own.
+        return lambda shape: own(dataclasses.replace(shape, groups=max(shape.m, 1)))
     if not (resolved.view or resolved.helpers):
         return own
     launches = 2 if resolved.finisher and resolved.finisher.config.gating == "pair" else 1

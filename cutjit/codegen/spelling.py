@@ -231,7 +231,7 @@ def dtypes(field: str, value: Any) -> tuple[tuple[str, str], ...]:
 
 scale_layout = one_of(("row_major", "128x4", "aiter"), {"row": "row_major"})
 data_layout = one_of(
-    ("row_major", "column_major", "aiter", "prepared"),
+    ("row_major", "column_major", "aiter", "prepared", "indexed"),
     {"row": "row_major", **dict.fromkeys(("col", "column", "col_major"), "column_major")},
 )
 scale_rounding = one_of(("even", "floor", "ceil"))

@@ -2,43 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn import functional
 
 from cutjit.codegen.epilogue import Accumulator, Call, Element, Node, Number, Temporary, parse
 from cutjit.codegen.formats import Format
+from cutjit.runtime.tensors.epilogues import APPROXIMATED, ARITHMETIC
 
 _LEAST_NVFP4_SCALE = 2.0**-6
 _FP32_ULP = 2.0**-23
 # Before Blackwell, fp8 tensor cores add with about 14 significant bits, and truncate every term of a stage.
 _FP8_SUM_ERROR = 2.0**-11
-
-_ARITHMETIC: dict[str, Callable[..., torch.Tensor]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "neg": operator.neg,
-    "abs": torch.abs,
-    "relu": torch.relu,
-    "min": torch.minimum,
-    "max": torch.maximum,
-    "clamp": torch.clamp,
-}
-_APPROXIMATED: dict[str, Callable[..., torch.Tensor]] = {
-    "gelu": functional.gelu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-    "sigmoid": torch.sigmoid,
-    **{name: getattr(torch, name) for name in ("tanh", "exp", "log", "sqrt", "rsqrt", "erf")},
-}
 
 
 @dataclass(frozen=True)
@@ -126,11 +105,11 @@ def _chosen(comparison: str, x: Expected, y: Expected, p: Expected, q: Expected)
 
 def _applied(name: str, arguments: list[Expected]) -> Expected:
     """Each function passes on its arguments' slack and adds its own rounding."""
-    function = (_ARITHMETIC | _APPROXIMATED)[name]
+    function = (ARITHMETIC | APPROXIMATED)[name]
     values = [argument.value for argument in arguments]
     value = function(*values)
     slack = _FP32_ULP * value.abs()
-    if name in _APPROXIMATED:
+    if name in APPROXIMATED:
         slack = 4 * (slack + _FP32_ULP * values[0].abs())
     for i, argument in enumerate(arguments):
         low, high = (

@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Iterator
 
 from cutjit.codegen.config import KernelConfig
-from cutjit.codegen.family import Shape
+from cutjit.codegen.family import LayerShape, Shape
 from cutjit.codegen.formats import BLOCK_FORMATS
 from cutjit.errors import ConfigError
 from cutjit.manifests.manifest import KernelEntry, Manifest, Workload, errors_at
 from cutjit.runtime import devices
 from cutjit.runtime.kernel import Kernel, kernel_of, with_arch
-from cutjit.runtime.schedule import selection, winners
+from cutjit.runtime.schedule import experts, selection, winners
 from cutjit.runtime.schedule.calls import Call, Task
 from cutjit.runtime.schedule.options import libraries_of
 from cutjit.runtime.schedule.steps import Step, steps_for
@@ -62,6 +62,8 @@ def _storages(config: KernelConfig) -> list[KernelConfig]:
     if not config.operation.multiplies and config.a not in BLOCK_FORMATS:
         names = ["out_scale_layout"]
     row_major = config.replace(**{name: getattr(config, name) or "row_major" for name in names})
+    if config.operation.is_layer:
+        return list(dict.fromkeys((config, row_major)))
     return list(dict.fromkeys(map(selection.described, (config, row_major))))
 
 
@@ -71,6 +73,9 @@ def _launched_by(workload: Workload, tuned_by: winners.Winners) -> Iterator[Kern
     for gpu, config, rows, layer in itertools.product(
         workload.gpus, _storages(workload.config), shapes.m, shapes.with_rows([0])
     ):
+        if isinstance(layer, LayerShape):
+            yield from experts.builds_of(config, rows, layer, gpu, tuned_by)
+            continue
         for call in selection.calls_of(Task(config), rows, layer, gpu, tuned_by):
             chosen = selection.schedule(call, gpu, tuned_by)
             if id(chosen.steps) not in seen:

@@ -100,6 +100,16 @@ class _Source:
             else self.factors(*extents)
         )
 
+    def routing(self, group_rows: Sequence[int]) -> dict[str, torch.Tensor]:
+        """The keywords that give the groups these rows in turn."""
+        counts = torch.tensor(group_rows, device=self.generator.device)
+        if self.config.grouping == "ids":
+            return {"expert_ids": torch.repeat_interleave(counts)}
+        keywords = {"offsets": counts.cumsum(0).int()}
+        if self.config.a_layout == "indexed":
+            keywords["a_rows"] = self.normal(sum(group_rows)).argsort().int()
+        return keywords
+
     def matrix(self, side: str, *extents: int) -> Matrix:
         """Operand a or b. Its block scales differ, and its products with the other are about 1."""
         *leading, k = extents
@@ -122,6 +132,7 @@ class Probe(ABC):
     keywords: dict[str, Any]
     out: Any
     _weights_at = 1
+    _share_read = 1.0
 
     def call(self, function: Callable[..., object]) -> timing.Call:
         return partial(function, *self.operands, out=self.out, **self.keywords)
@@ -141,7 +152,8 @@ class Probe(ABC):
 
     @cached_property
     def _copies(self) -> list[list[Any]]:
-        copies = [list(self.operands) for _ in range(timing.cold_copies(self.weight_bytes))]
+        count = timing.cold_copies(int(self.weight_bytes * self._share_read))
+        copies = [list(self.operands) for _ in range(count)]
         for operands in copies[1:]:
             operands[self._weights_at] = _cloned(self.weights)
         return copies
@@ -176,6 +188,8 @@ class ProductProbe(Probe):
         columns = (n,) if config.operation.has_n else ()
         self._group_rows = list(group_rows)
         self._weights_at = len(columns)
+        if group_rows:
+            self._share_read = max(sum(map(bool, group_rows)), 1) / len(group_rows)
         rows = (2 * n,) if config.gating and not config.takes_up else columns
         a = source.matrix("a", *batch, m, k)
         weights = tuple(source.matrix("b", *batch, *groups, *rows, k) for _ in range(1 + config.takes_up))
@@ -201,12 +215,13 @@ class ProductProbe(Probe):
         if has_global_scale(config.out_dtype):
             self.keywords["out_global_scale"] = _GLOBAL_SCALE
         if group_rows:
-            ends = list(itertools.accumulate(group_rows))
-            self.keywords["offsets"] = torch.tensor(ends, dtype=torch.int32, device=self.out.device)
+            self.keywords |= source.routing(group_rows)
 
     def factors(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The values that are multiplied, in float64: A as it is after quantisation, and all rows of B."""
         a, b = self.operands
+        if "a_rows" in self.keywords:
+            a = a[self.keywords["a_rows"]]
         if self._config.quantize_a:
             global_scale = self.keywords.get("a_global_scale", 1.0)
             a = _encoded(

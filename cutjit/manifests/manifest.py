@@ -28,7 +28,7 @@ MAX_COMBINATIONS = 16384
 """Of the extents that workloads list, in all. A range counts as one."""
 
 _KINDS = ("kernel", "workload")
-_PLURALS = {f"{name}s": name for name in (*_KINDS, "arch", "gpu")}
+_OTHER_NAMES = {f"{name}s": name for name in (*_KINDS, "arch", "gpu")} | {"activation": "epilogue"}
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def errors_at(place: str) -> Iterator[None]:
 
 def _key(written: object) -> str:
     name = text_of(written).strip().lower().replace("-", "_").replace(" ", "_")
-    return _PLURALS.get(name, name)
+    return _OTHER_NAMES.get(name, name)
 
 
 def _table(value: Any, known: Sequence[str], what: str) -> dict[str, Any]:

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from cutjit.codegen.config import KernelConfig
-from cutjit.codegen.family import Shape
+from cutjit.codegen.family import LayerShape, Shape
 from cutjit.codegen.spelling import quoted, whole_number
 from cutjit.errors import ConfigError
 
-EXTENTS = ("m", "n", "k", "batch", "groups")
+EXTENTS = ("m", "n", "k", "batch", "groups", "top_k")
 MAX_EXTENT = 2**31 - 1
 
 _RANGE_MARK = re.compile(r"\.\.=?|-|\u2013")
@@ -93,6 +93,8 @@ class ShapeSet:
     k: tuple[int, ...]
     batch: tuple[int, ...] = (1,)
     groups: tuple[int, ...] = (1,)
+    top_k: tuple[int, ...] = ()
+    """Only an expert layer has any."""
     group_rows: tuple[int, ...] = ()
     """Each group's own M, if they were given. Only a measurement depends on more than their sum and count."""
 
@@ -101,11 +103,12 @@ class ShapeSet:
         """Reads the extents of a workload. Raises `ConfigError`."""
         op, has_n, is_grouped = config.op, config.operation.has_n, bool(config.operation.groupings)
         group_rows: tuple[int, ...] = ()
-        if is_grouped and "groups" not in given and isinstance(given.get("m"), list | tuple):
+        is_layer = config.operation.is_layer
+        if is_grouped and not is_layer and "groups" not in given and isinstance(given.get("m"), list | tuple):
             group_rows = _group_rows(given)
             m, groups = summed_up(group_rows, config.grouping)
             given = {**given, "m": m, "groups": groups}
-        required = ["m", *["n"] * has_n, "k", *["groups"] * is_grouped]
+        required = ["m", *["n"] * has_n, "k", *["groups"] * is_grouped, *["top_k"] * is_layer]
         if missing := [name for name in required if name not in given]:
             raise ConfigError(f"A workload of op={op} needs {' and '.join(missing)}.")
         others = {
@@ -115,6 +118,10 @@ class ShapeSet:
             raise ConfigError(f"op={op} has no n: its matrix is m by k.")
         if not is_grouped and others["groups"] != (1,):
             raise ConfigError(f"op={op} has no groups; use batch, or op=grouped_gemm.")
+        if is_layer and (others["batch"] != (1,) or 0 in (*others["n"], *others["k"], *others["top_k"])):
+            raise ConfigError(f"op={op} has no batch, and its n, k and top_k are at least 1.")
+        if not is_layer and others.pop("top_k") != (1,):
+            raise ConfigError(f"op={op} has no top_k; that is for op=moe.")
         return cls(_spans("m", given["m"]), **others, group_rows=group_rows)
 
     def to_dict(self) -> dict[str, Any]:
@@ -124,14 +131,17 @@ class ShapeSet:
         if self.group_rows:
             del others["groups"]
         return {"m": list(self.group_rows) or _written(rows)} | {
-            name: _written(values) for name, values in others.items()
+            name: _written(values) for name, values in others.items() if values
         }
 
     @property
     def combinations(self) -> int:
         """How many shapes there are, counting each range as one."""
-        return math.prod(len(getattr(self, name)) for name in EXTENTS)
+        return math.prod(len(getattr(self, name)) or 1 for name in EXTENTS)
 
     def with_rows(self, rows: Iterable[int]) -> Iterator[Shape]:
         """The shapes whose `m` is one of `rows`."""
-        return itertools.starmap(Shape, itertools.product(rows, self.n, self.k, self.batch, self.groups))
+        extents = (rows, self.n, self.k, self.batch, self.groups)
+        if self.top_k:
+            return itertools.starmap(LayerShape, itertools.product(*extents, self.top_k))
+        return itertools.starmap(Shape, itertools.product(*extents))

@@ -10,12 +10,15 @@ DTYPES = ("float32", "float16", "bfloat16")
 """The header's `Dtype`."""
 
 
-def arguments_with(operands: int, has_up: bool = False) -> struct.Struct:
+def arguments_with(operands: int, has_up: bool = False, is_routed: bool = False) -> struct.Struct:
     """`Arguments`, and then each of the epilogue's operands: a pointer, a value, and an `OperandLayout`.
 
-    The second of a pair of weights comes last: four fields like B's, and its `OperandStrides`.
+    The second of a pair of weights follows, as four fields like B's and its `OperandStrides`. Last comes the
+    `Routing`: a pointer, a count and an item's bytes for each of its three arrays, and A's height.
     """
-    return struct.Struct("@PPPf PPPf PP" + " Pfiqq" * operands + " PPPf6q" * has_up)
+    return struct.Struct(
+        "@PPPf PPPf PP" + " Pfiqq" * operands + " PPPf6q" * has_up + " Pqq Pqq Pqq q" * is_routed
+    )
 
 
 class Strides(NamedTuple):

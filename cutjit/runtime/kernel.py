@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from cutjit import cache, runtime, settings
@@ -143,6 +143,38 @@ class Kernel:
         Raises `OperandError` if the operands do not suit the config, and `LaunchError` if the GPU does not.
         """
         return runtime.operations.call_kernel(self, a, b, out, operands)
+
+
+class LayerKernels(Kernel):
+    """What `select` gives for an expert layer. It unpacks into its two products' kernels, and so pins both as
+    `moe`'s `config`. Its config, source, key and reports are the first's, and its `builds` the whole layer's.
+    """
+
+    def __init__(self, first: Kernel, second: Kernel, builds: tuple[Kernel, ...]) -> None:
+        super().__init__(first.resolved)
+        self.products, self._builds = (first, second), builds
+
+    @property
+    def builds(self) -> tuple[Kernel, ...]:
+        return self._builds
+
+    def __iter__(self) -> Iterator[Kernel]:
+        return iter(self.products)
+
+    def __getitem__(self, index: int) -> Kernel:
+        return self.products[index]
+
+    def __repr__(self) -> str:
+        return f"LayerKernels{self.products!r}"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LayerKernels) and self._builds == other._builds
+
+    def __hash__(self) -> int:
+        return hash(self._builds)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LayerKernels, (*self.products, self._builds)
 
 
 KernelLike = Kernel | ConfigLike

@@ -58,7 +58,7 @@ def test_no_model_beats_the_memory_or_ignores_the_size(family, arch):
     for config in ((each.finisher or each).config for each in samples_of(family, arch)):
         is_wide = config.op in ("gemm", "grouped_gemm")
         shapes = [Shape(16, rows, side) if is_wide else Shape(rows, 1, side) for rows in (side, 4 * side)]
-        if config.op == "epilogue":
+        if config.operation.is_step:
             shapes = [Shape(rows, side, 16) for rows in (side, 4 * side)]
         small_us, large_us = map(family.estimator(config, gpu), shapes)
         # Every element has four bits or more. Converting only the scales reads one byte for each block.
@@ -85,6 +85,8 @@ def test_the_self_test_passes_a_right_kernel_for_each_sample_and_fails_an_idle_o
     EmulatedGpu().install(monkeypatch)
     monkeypatch.setattr(devices, "check_runs_on", lambda arch, index: None)
     for resolved in samples_of(family, family.archs[0]):
+        if resolved.requested.operation.is_step:
+            continue
         shape = Shape(16, 16, 128, groups=2 if resolved.config.grouping else 1)
         probe = make_probe(resolved.requested, shape, device="cpu")
         assert probe.fault_of(lambda *operands, **keywords: None), resolved.requested

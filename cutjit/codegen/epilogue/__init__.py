@@ -1,7 +1,13 @@
 """The epilogue language: text is parsed to statements, and C++ is generated from those alone."""
 
 from cutjit.codegen.epilogue.parser import parse, read_epilogue
-from cutjit.codegen.epilogue.programs import is_gated, operands_of, transposed, with_bias_along
+from cutjit.codegen.epilogue.programs import (
+    is_gated,
+    operands_of,
+    transposed,
+    with_bias_along,
+    with_biased_sums,
+)
 from cutjit.codegen.epilogue.tree import (
     FUNCTIONS,
     Accumulator,
@@ -28,4 +34,5 @@ __all__ = [
     "read_epilogue",
     "transposed",
     "with_bias_along",
+    "with_biased_sums",
 ]

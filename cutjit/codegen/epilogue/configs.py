@@ -39,6 +39,12 @@ def checked(config: KernelConfig) -> KernelConfig:
                 f"{name}={shown(getattr(config, name))} is refused: op={config.op} has no epilogue."
             )
         return config
+    if config.grouping == "ids" and (
+        config.fusion == "separate" or is_encoded(config) or any(each.result for each in config.operands)
+    ):
+        raise ConfigError(
+            "grouping=ids takes no further outputs, quantised result or separate epilogue. Use offsets."
+        )
     matrices = [each.name for each in config.operands if each.is_matrix]
     for name in (name for name, _ in config.dtypes or () if name not in matrices):
         raise ConfigError(

@@ -1,9 +1,20 @@
 """What a program needs of a call, and the same program for a product that is seen another way."""
 
+import dataclasses
 import functools
 
 from cutjit.codegen.epilogue.parser import parse
-from cutjit.codegen.epilogue.tree import Accumulator, Element, canonical_text, nodes_of, walk, with_elements
+from cutjit.codegen.epilogue.tree import (
+    Accumulator,
+    Call,
+    Element,
+    Node,
+    canonical_text,
+    nodes_of,
+    walk,
+    with_elements,
+    with_leaves,
+)
 from cutjit.codegen.operands import KEYWORDS, Operand, transposed_keyword
 
 
@@ -38,6 +49,19 @@ def transposed(text: str) -> str:
         return Element(transposed_keyword(element.name), axes)
 
     return canonical_text(with_elements(parse(text), turned))
+
+
+@functools.lru_cache(maxsize=1024)
+def with_biased_sums(text: str) -> str:
+    """The gated program with `gate_bias[n]` added to each `gate`, and `up_bias[n]` to each `up`."""
+
+    def biased(leaf: Node) -> Node:
+        return (
+            Call("add", (leaf, Element(f"{leaf.name}_bias", "n"))) if isinstance(leaf, Accumulator) else leaf
+        )
+
+    statements = (dataclasses.replace(each, value=with_leaves(each.value, biased)) for each in parse(text))
+    return canonical_text(tuple(statements))
 
 
 def with_bias_along(axis: str, text: str, *, is_implied: bool = False) -> str:

@@ -165,11 +165,15 @@ def nodes_of(program: Program) -> Iterator[Node]:
         yield statement.target
 
 
+def with_leaves(node: Node, change: Callable[[Node], Node]) -> Node:
+    if isinstance(node, Call):
+        return Call(node.function, tuple(with_leaves(argument, change) for argument in node.arguments))
+    return change(node)
+
+
 def with_elements(program: Program, change: Callable[[Element], Element]) -> Program:
     def changed(node: Node) -> Node:
-        if isinstance(node, Call):
-            return Call(node.function, tuple(map(changed, node.arguments)))
-        return change(node) if isinstance(node, Element) else node
+        return with_leaves(node, lambda leaf: change(leaf) if isinstance(leaf, Element) else leaf)
 
     return tuple(
         Statement(

@@ -20,7 +20,7 @@ from cutjit.codegen.spelling import quoted
 from cutjit.deploy.exporting.functions import Function, Record, function_of
 from cutjit.errors import ConfigError
 from cutjit.runtime import abi
-from cutjit.runtime.kernel import Kernel
+from cutjit.runtime.kernel import Kernel, LayerKernels
 
 END = "# Exporting again rewrites all that is above this line, and keeps all that is below it."
 
@@ -125,6 +125,11 @@ def _named(kernels: Any, taken: set[str]) -> Mapping[str, Kernel]:
             raise ConfigError(
                 f"export takes a Kernel, or a dict of them by name, not {quoted(kernel)}. "
                 "cutjit.get_kernel and cutjit.select give one."
+            )
+        if kernel.config.is_routed or kernel.config.operation.is_step or isinstance(kernel, LayerKernels):
+            raise ConfigError(
+                f"{name} is a step of a larger call, or follows an expert layer's indices, and cannot be "
+                "exported. Export a grouped_gemm with offsets and a row-major A."
             )
         if not _is_name(name) or name in taken:
             fault = "the file needs that name itself" if name in taken else "it is not a plain identifier"

@@ -4,19 +4,19 @@ import functools
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cutjit.codegen import shortlist, spelling
 from cutjit.codegen.config import KernelConfig
-from cutjit.codegen.family import Shape
+from cutjit.codegen.family import LayerShape, Shape
 from cutjit.codegen.gpus import Gpu
 from cutjit.codegen.legality import Resolved, completions
 from cutjit.deploy.tuning.candidates import Candidates, Wanted, check_count, every_value, read_candidates
 from cutjit.errors import ConfigError
 from cutjit.manifests.manifest import Manifest, ManifestSource, errors_at, read_manifest
 from cutjit.runtime.kernel import Kernel
-from cutjit.runtime.schedule import selection
+from cutjit.runtime.schedule import experts, selection
 from cutjit.runtime.schedule.calls import Call, Task
 from cutjit.runtime.schedule.options import Schedule, options_of, weigh
 from cutjit.runtime.schedule.winners import Winners, settings_of, with_settings
@@ -161,7 +161,11 @@ def _contest(
 def _as_select_reads(entry: Any) -> Any:
     """In a manifest, a list beside `groups` is of totals. To `select`, one M for each group is theirs."""
     rows = entry.get("m") if isinstance(entry, Mapping) else None
-    if not isinstance(rows, list | tuple) or any(isinstance(each, str | range) for each in rows):
+    if (
+        not isinstance(rows, list | tuple)
+        or "top_k" in entry
+        or any(isinstance(each, str | range) for each in rows)
+    ):
         return entry
     return {**entry, "groups": None} if 1 < len(rows) == entry.get("groups") else entry
 
@@ -173,6 +177,22 @@ def read_workloads(source: ManifestSource) -> Manifest:
     return read_manifest(_as_select_reads(source))
 
 
+def _products(
+    config: KernelConfig, first_m: int, shape: Shape, gpu: Gpu
+) -> Iterator[tuple[KernelConfig, int, Shape]]:
+    """The request, the least M and the shape of each product that calls with M up to the shape's make."""
+    if not isinstance(shape, LayerShape):
+        yield selection.described(config), first_m, shape
+        return
+    for tokens in (first_m, shape.m):
+        for each in experts.ranking(config, replace(shape, m=tokens), gpu, Winners.none())[0].products:
+            yield (
+                each.call.task.stored,
+                first_m * shape.top_k,
+                replace(each.call.shape, m=shape.m * shape.top_k),
+            )
+
+
 def plan(manifest: Manifest, gpu: Gpu, candidates: Candidates = None) -> list[Contest]:
     """The contests for a manifest's matrix workloads that run on `gpu`. Raises `ConfigError`."""
     wanted = read_candidates(candidates)
@@ -181,11 +201,12 @@ def plan(manifest: Manifest, gpu: Gpu, candidates: Candidates = None) -> list[Co
         if workload.config.arch not in (None, gpu.arch) or not workload.config.operation.multiplies:
             continue
         with errors_at(workload.place):
-            request = selection.described(workload.config.replace(arch=gpu.arch))
+            config = workload.config.replace(arch=gpu.arch)
             for first_m, last_m in itertools.chain(*map(_stretches, workload.shapes.m)):
                 for shape in workload.shapes.with_rows([last_m]):
-                    problem = (request, first_m, shape, workload.shapes.group_rows)
-                    contests[problem] = _contest(*problem, gpu, wanted)
+                    for product in dict.fromkeys(_products(config, first_m, shape, gpu)):
+                        problem = (*product, workload.shapes.group_rows)
+                        contests[problem] = _contest(*problem, gpu, wanted)
     if not contests:
         raise ConfigError(
             f"There is nothing to tune: no [[workload]] entry is a matrix product for {gpu.arch}, this "

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Mapping, Sequence
 
 from cutjit.codegen.legality import Resolved
-from cutjit.codegen.operands import UP
+from cutjit.codegen.operands import INDICES, UP
 from cutjit.runtime import abi
 from cutjit.runtime.launch import problems
 from cutjit.runtime.launch.checks import Checked
@@ -26,14 +26,25 @@ class Packer:
             field for layout in (*checked.layouts.values(), *(checked.up or ())) for field in layout
         ]
         """They follow the arguments, and so are picked by negative places."""
+        if checked.indices:
+            self.layouts += [field for name in INDICES for field in checked.indices.get(name, (0, 0))]
+            self.layouts += [checked.a_height]
         order = list(_TRANSPOSED_ORDER if is_transposed else range(len(_FIELDS)))
         layout_places = iter(range(-len(self.layouts), 0))
         for operand, layout in checked.layouts.items():
             order += [slots[operand.key], slots[operand.key] + 1, *(next(layout_places) for _ in layout)]
         if checked.up:
-            order += [*range(slots[UP], slots[UP] + 4), *layout_places]
+            order += [*range(slots[UP], slots[UP] + 4), *(next(layout_places) for _ in range(6))]
+        if checked.indices:
+            for name in INDICES:
+                count, item_bytes = next(layout_places), next(layout_places)
+                # The pointer to an array that is not given is its count: zero.
+                order += [slots.get(name, count), count, item_bytes]
+            order += layout_places
         self.pick = operator.itemgetter(*order)
-        self.pack = abi.arguments_with(len(checked.layouts), checked.up is not None).pack
+        self.pack = abi.arguments_with(
+            len(checked.layouts), checked.up is not None, bool(checked.indices)
+        ).pack
 
     def __call__(self, arguments: Arguments) -> bytes:
         return self.pack(*self.pick(arguments + self.layouts))

@@ -12,7 +12,7 @@ import torch
 
 from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.family import Shape
-from cutjit.codegen.operands import UP, Operand
+from cutjit.codegen.operands import INDICES, UP, Operand
 from cutjit.codegen.spelling import quoted
 from cutjit.errors import OperandError
 from cutjit.runtime import abi
@@ -23,6 +23,7 @@ from cutjit.runtime.launch.matrices import (
     lone_row_stride,
     per_row_alignment,
     read_matrix,
+    routed,
     row_strides,
 )
 from cutjit.runtime.launch.overlap import Footprint
@@ -49,6 +50,9 @@ class Checked:
     tracks_gradient: bool
     up: abi.OperandStrides | None = None
     """Of the second of a pair of weights."""
+    indices: dict[str, tuple[int, int]] | None = None
+    """The count and an item's bytes of each of `INDICES` that is given, if any is."""
+    a_height: int = 0
 
     @property
     def further_outputs(self) -> list[Operand]:
@@ -77,20 +81,31 @@ def _batch_of(a: Matrix, b: Matrix) -> int | None:
     return next((batch for batch in batches if batch != 1), 1) if batches else None
 
 
+def is_grouped(values: Values) -> bool:
+    """Whether the groups of B share the rows of one A."""
+    return "offsets" in values or "expert_ids" in values
+
+
 def read_matrices(config: KernelConfig, values: Values) -> tuple[Matrix, Matrix]:
     """A and B, which have the ranks that the operation needs and the same K."""
     a, b = read_matrix("a", values["a"]), read_matrix("b", values["b"])
     ranks, rule = (len(a.shape), len(b.shape)), config.operation.takes
     if config.operation.has_vectors:
         is_valid = ranks[0] > 1 and (ranks[1] < 3 or b.rows == 1)
-    elif "offsets" in values:
-        is_valid, rule = ranks == (2, 3), "a [rows, K] and b [G, N, K] with offsets"
+    elif is_grouped(values):
+        is_valid, rule = ranks == (2, 3), "a [rows, K] and b [G, N, K] with offsets or expert_ids"
     else:
         is_valid = min(ranks) > 1
     if not is_valid or a.shape[-1] != b.shape[-1]:
         rule = "computes a @ b.T, so both must end in the same K" if is_valid else f"takes {rule}"
         raise OperandError(f"a has shape {list(a.shape)} and b has {list(b.shape)}, but {config.op} {rule}.")
+    if not values.keys().isdisjoint(INDICES):
+        return routed(a, values), b
     return a, b.as_vectors() if config.operation.has_vectors and b.rows != 1 else b
+
+
+class Absent(float):
+    """Zero, in place of a gated product's bias, so that one kernel serves layers with and without."""
 
 
 def is_number(value: Any) -> bool:
@@ -121,7 +136,7 @@ class _Checker:
 
     def __init__(self, config: KernelConfig, values: Values, a: Matrix, b: Matrix) -> None:
         self._config, self._values, self._a, self._b = config, values, a, b
-        self._has_n, self._is_grouped = config.operation.has_n, "offsets" in values
+        self._has_n, self._is_grouped = config.operation.has_n, is_grouped(values)
         self._batch = b.batch if self._is_grouped else _batch_of(a, b)
         self._n, self._up = _width(config, b), _read_up(values, b) if config.takes_up else None
         self._matrix_shape = (a.rows, self._n) if self._has_n else (a.rows,)
@@ -177,7 +192,9 @@ class _Checker:
             return abi.OperandLayout(
                 abi.DTYPES.index(operand.dtype), *self._matrix_strides(name, operand.dtype, *shapes)
             )
-        if not (axes or operand.result) and is_number(self._values[name]):
+        if isinstance(self._values[name], Absent) or (
+            not (axes or operand.result) and is_number(self._values[name])
+        ):
             return abi.OperandLayout()
         if axes:
             shape = (self._a.rows if axes == "m" else self._n,)
@@ -196,15 +213,21 @@ class _Checker:
         factor = self._tensor("a_global_scale", ("float32",), other=" or a number")
         leading = self._batched((self._a.rows,)) if self._is_grouped else self._a.shape[:-1]
         strides = abi.Strides(*global_scales.strides(global_scales.shaped(factor, leading)))
+        if strides.row and self._a.layout == "indexed":
+            raise OperandError("With a_rows, a_global_scale is one for all rows, or one for each group.")
         self._alignments["a_global_scale"] = per_row_alignment(strides)
         return self._a.strides._replace(global_scale=strides)
 
     def checked(self) -> Checked:
         m, n, k = self._a.rows, self._n, self._a.shape[-1]
         batch, out_dtype = 1 if self._batch is None else self._batch, str(self._config.out_dtype)
-        if self._is_grouped:
-            is_dense = self._tensor("offsets", ("int32",), (batch,)).is_contiguous()
-            self._alignments["offsets"] = AMPLE_ALIGNMENT_BYTES * is_dense
+        given = {name: self._values[name] for name in INDICES if name in self._values}
+        indices = {name: (each.numel(), each.element_size()) for name, each in given.items()}
+        self._tensors |= given
+        if "offsets" in self._values:
+            self._tensor("offsets", ("int32",), (batch,))
+        for name in self._tensors.keys() & {"offsets", *indices}:
+            self._alignments[name] = AMPLE_ALIGNMENT_BYTES * self._tensors[name].is_contiguous()
         footprints = {}
         if "out_global_scale" in self._values and not is_number(self._values["out_global_scale"]):
             leading = self._batched((m,)) if self._is_grouped else self._out_shape[:-1]
@@ -239,6 +262,8 @@ class _Checker:
             device_of(self._tensors),
             any(tensor.requires_grad for tensor in self._tensors.values()),
             self._up.strides if self._up else None,
+            indices or None,
+            len(self._values["a"]) if indices else 0,
         )
 
 

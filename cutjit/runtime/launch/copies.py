@@ -97,6 +97,11 @@ def run(step: steps.Step, values: dict[str, Any]) -> Any:
             return source  # Only another group of a list needs the copy.
         case steps.CopyBack():
             return values[step.target].copy_(source)
+        case steps.Gather() if isinstance(source, torch.Tensor):
+            rows = source.index_select(0, values["a_rows"].clamp(0, len(source) - 1))
+            return (
+                _aligned_copy(rows) if rows.stride(0) * rows.element_size() % AMPLE_ALIGNMENT_BYTES else rows
+            )
         case steps.Copy(layout="column_major"):
             return _aligned_copy(torch.atleast_2d(source).mT).mT  # type: ignore[no-untyped-call]
         case steps.Copy() if isinstance(source, torch.Tensor):
@@ -111,5 +116,5 @@ def run(step: steps.Step, values: dict[str, Any]) -> Any:
             is_grouped = torch.arange(len(source), device=source.device) < values["offsets"][-1]
             return torch.where(is_grouped.unsqueeze(1), source, 0).contiguous()
         case steps.SpreadScale() if isinstance(source, torch.Tensor):
-            return _by_row(source, len(values["a"]), values["offsets"])
+            return _by_row(source, len(values.get("a_rows", values["a"])), values["offsets"])
     raise AssertionError(f"{step!r} cannot take {source!r}")

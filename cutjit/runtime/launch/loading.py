@@ -28,24 +28,31 @@ def _record(chosen: Schedule, gpu: Gpu) -> None:
             record.note_kernel(kernel.config, kernel.own_source)
 
 
+def or_present(chosen: Schedule, call: Call, gpu: Gpu) -> Schedule:
+    """The call's schedule, loaded; or, if that lacks a library and the task allows, one that lacks none."""
+    try:
+        builds.load_all(chosen.builds)
+    except CacheMissError:
+        if not (is_open(call) and (present := fallback.best_present(chosen, gpu, call))):
+            raise
+        return present
+    return chosen
+
+
+def is_open(call: Call) -> bool:
+    """Whether it leaves all of how to compute to selection."""
+    stored, allowed = call.task
+    return allowed is None and all(getattr(stored, name) is None for name in (*HOW_FIELDS, "nvcc_flags"))
+
+
 def loaded(call: Call, gpu: Gpu) -> Schedule:
-    """The call's schedule or, if that lacks a library and the task allows, one that lacks none."""
     try:
         chosen = selection.schedule(call, gpu, winners.current())
     except selection.NoKernelError as error:
         raise OperandError(str(error)) from None
     if settings.record_file():
         _record(chosen, gpu)
-    try:
-        builds.load_all(chosen.builds)
-    except CacheMissError:
-        stored, allowed = call.task
-        is_open = allowed is None and all(
-            getattr(stored, name) is None for name in (*HOW_FIELDS, "nvcc_flags")
-        )
-        if not (is_open and (present := fallback.best_present(chosen, gpu, call))):
-            raise
-        chosen = present
+    chosen = or_present(chosen, call, gpu)
     if len(chosen.steps) > 1:
         _log.info("Each call of %s at %s %s.", chosen.kernel, call.shape, chosen)
     return chosen

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from cutjit.codegen.formats import BLOCK_FORMATS, ELEMENT_BITS
+from cutjit.codegen.operands import INDICES
 from cutjit.codegen.spelling import quoted
 from cutjit.errors import OperandError
 from cutjit.runtime import abi
@@ -158,3 +160,33 @@ def read_matrix(name: str, value: Any) -> Matrix:
         {"": alignment},
         {"": value},
     )
+
+
+def check_indices(name: str, value: Any, ndim: int = 1) -> torch.Tensor:
+    dtypes = (torch.int32,) if name == "a_rows" else (torch.int32, torch.int64)
+    if not isinstance(value, torch.Tensor):
+        raise OperandError(f"{name} must be a tensor, not {quoted(type(value).__name__)}.")
+    if value.dtype not in dtypes:
+        raise OperandError(f"{name} has dtype {value.dtype}, but must be {' or '.join(map(str, dtypes))}.")
+    if value.ndim != ndim:
+        raise OperandError(
+            f"{name} has shape {list(value.shape)}, but must have {ndim} dimension{'s' * (ndim > 1)}."
+        )
+    return value
+
+
+def routed(a: Matrix, values: Mapping[str, Any]) -> Matrix:
+    """A with one row for each of the result's."""
+    given = {name: check_indices(name, values[name]) for name in INDICES if name in values}
+    if set(given) not in ({"a_rows"}, {"expert_ids"}, {"expert_ids", "expert_map"}):
+        raise OperandError("grouped_gemm takes a_rows beside offsets, or expert_ids and perhaps expert_map.")
+    name = "a_rows" if "a_rows" in given else "expert_ids"
+    rows = len(given[name])
+    if a.scale_layout:
+        raise OperandError(f"a is in {a.format}, but {name} takes a plain tensor. Use quantize_a.")
+    if rows and (not a.rows or (name == "expert_ids" and rows % a.rows)):
+        rule = "at least one" if name == "a_rows" else "one for every so many ids"
+        raise OperandError(f"a has {a.rows} rows and {name} has {rows} items, but a needs {rule}.")
+    alignments = {"": 0} if a.layout == "column_major" else a.alignments
+    layout = "indexed" if name == "a_rows" else "row_major"
+    return dataclasses.replace(a, layout=layout, shape=(rows, a.shape[1]), alignments=alignments)

@@ -10,6 +10,7 @@ import torch
 
 from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.family import Shape
+from cutjit.codegen.gpus import Gpu
 from cutjit.errors import OperandError
 from cutjit.runtime import devices
 from cutjit.runtime.block_scaled import BlockScaled
@@ -50,7 +51,24 @@ def _has_work(group: Checked) -> bool:
     return 0 not in (*group.out_shape, group.problem.batch)
 
 
-def decide(origin: Origin, groups: Sequence[Values], is_list: bool) -> Decision:
+@dataclass(frozen=True)
+class Description:
+    """A call that has passed its checks."""
+
+    groups: Sequence[Checked]
+    task: Task
+    gpu: Gpu
+    call: Call | None = None
+    """`None` if every result is empty."""
+    folded: Checked | None = None
+
+    def decided(self, schedule: Schedule | None) -> Decision:
+        if self.folded and self.call and schedule and schedule.call.shape != self.call.shape:
+            return Decision([self.folded], self.task.stored, schedule, is_folded=True)
+        return Decision(self.groups, self.task.stored, schedule)
+
+
+def describe(origin: Origin, groups: Sequence[Values], is_list: bool) -> Description:
     """Raises `OperandError`, `ConfigError` or `LaunchError` for a call that cannot be made."""
     request = Request(*origin)
     config = requests.requested_config(request)
@@ -71,7 +89,7 @@ def decide(origin: Origin, groups: Sequence[Values], is_list: bool) -> Decision:
     pinned = request.pinned.resolved if request.pinned else None
     task = requests.task_of(config, configs[0], config.arch or gpu.arch, pinned)
     if not (busy := [group for group in checked if _has_work(group)]):
-        return Decision(checked, task.stored, None)
+        return Description(checked, task, gpu)
 
     folded = problems.folded(first) if is_foldable(task.stored) else None
     is_by_group = "offsets" in groups[0] and first.problem.a.global_scale.batch
@@ -82,10 +100,14 @@ def decide(origin: Origin, groups: Sequence[Values], is_list: bool) -> Decision:
         a_global_scale=None if "a_global_scale" not in groups[0] else "by_group" if is_by_group else "other",
         has_tiled_vectors=b.are_vectors and b.is_tiled,
     )
-    schedule = loading.loaded(call, gpu)
-    if folded and schedule.call.shape != call.shape:
-        return Decision([folded], task.stored, schedule, is_folded=True)
-    return Decision(checked, task.stored, schedule)
+    return Description(checked, task, gpu, call, folded)
+
+
+def decide(origin: Origin, groups: Sequence[Values], is_list: bool) -> Decision:
+    """`describe`, and then schedules the call and loads its libraries."""
+    description = describe(origin, groups, is_list)
+    call = description.call
+    return description.decided(loading.loaded(call, description.gpu) if call else None)
 
 
 def decide_rewriting(kernel: Kernel, x: torch.Tensor | BlockScaled, has_global_scale: bool) -> Schedule:

@@ -148,6 +148,14 @@ class _Plans(dict[Hashable, Any]):
 _plans = _Plans()
 
 
+def kept(key: Hashable, make: Callable[[], Any]) -> Any:
+    """The plan under a signature, which is made if there is none."""
+    plan = _plans.get(key)
+    if plan is None:
+        _plans.keep(key, plan := make())
+    return plan
+
+
 def forget() -> None:
     """Drops every plan, so that later calls select again."""
     _plans.forget()
@@ -213,8 +221,7 @@ def rewriting(
         signatures.of_value(global_scale),
         signatures.of_value(out),
     )
-    runner: Runner | None = _plans.get(key)
-    if runner is None:
-        runner = Runner(decide_rewriting(kernel, x, global_scale is not None), x.device.index)
-        _plans.keep(key, runner)
+    runner: Runner = kept(
+        key, lambda: Runner(decide_rewriting(kernel, x, global_scale is not None), x.device.index)
+    )
     return runner

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from cutjit.codegen.epilogue import configs
 from cutjit.codegen.family import float_outputs
 from cutjit.codegen.formats import BLOCK_FORMATS, OUT_DTYPES, has_global_scale
 from cutjit.codegen.legality import Resolved, resolve, routes
-from cutjit.codegen.operands import KEYWORDS, UP
+from cutjit.codegen.operands import INDICES, KEYWORDS, UP
 from cutjit.codegen.shortlist import LAYOUT_FIELDS, shortlist
 from cutjit.codegen.spelling import quoted, shown, suggestion
 from cutjit.errors import ConfigError, OperandError
@@ -22,7 +22,7 @@ from cutjit.runtime.launch.checks import Values
 from cutjit.runtime.launch.matrices import DTYPE_NAMES, Matrix
 from cutjit.runtime.schedule.calls import Task, described
 
-_KEYWORDS = (*KEYWORDS, "a_global_scale", "out_global_scale", "offsets")
+_KEYWORDS = (*KEYWORDS, "a_global_scale", "out_global_scale", "offsets", *INDICES)
 _RESULT_FIELDS = ("gating", "out_scale_layout", "scale_rounding")
 
 
@@ -42,6 +42,13 @@ class Request(NamedTuple):
     @property
     def pinned(self) -> Kernel | None:
         return self.config if isinstance(self.config, Kernel) else None
+
+
+def config_key(config: Any) -> Hashable:
+    """Stands for a call's `config` among the plans, and is cheap to make and to hash."""
+    if config is None or type(config) is Kernel:
+        return config and config.config_json
+    return repr(config) if type(config) is dict else as_config(config)
 
 
 def requested_config(request: Request) -> KernelConfig:
@@ -93,10 +100,11 @@ def check_names(config: KernelConfig, values: Values, is_list: bool) -> None:
             " Your epilogue's own go in operands={...}, and fields of a config in config={...}."
         )
         raise OperandError(f"{quoted(name)} is not an operand.{remedy}")
-    if is_list + ("offsets" in values) != bool(config.operation.groupings):
+    ways = is_list + ("offsets" in values) + ("expert_ids" in values)
+    if ways != bool(config.operation.groupings) or ("a_rows" in values and "offsets" not in values):
         raise OperandError(
             f"{config.op} does not take these operands: grouped_gemm takes either lists, or two tensors with "
-            "offsets=, and no other operation takes either."
+            "offsets= or expert_ids=, and no other operation takes any of them."
         )
 
 
@@ -108,7 +116,9 @@ def _check_epilogue_operands(config: KernelConfig, given: frozenset[str]) -> Non
             f"the call gives none. Pass {place}."
         )
     used = {operand.key for operand in config.operands}
-    for name in sorted(given - {"a", "b", UP, "out", "offsets", "a_global_scale", "out_global_scale", *used}):
+    for name in sorted(
+        given - {"a", "b", UP, "out", "offsets", "a_global_scale", "out_global_scale", *INDICES, *used}
+    ):
         raise OperandError(
             f"The call gives {name}, but the epilogue {config.epilogue!r} does not read it. "
             "Use it in epilogue=, or leave it out."
@@ -178,7 +188,9 @@ def _stored_config(
 ) -> KernelConfig:
     (a, a_layout, a_scale_layout), (b, b_layout, b_scale_layout) = storage
     grouping = "offsets" if "offsets" in given else "list" if config.operation.groupings else None
-    facts = {"a": a, "b": b, "grouping": grouping}
+    facts = {"a": a, "b": b, "grouping": "ids" if "expert_ids" in given else grouping}
+    if config.a_layout == "indexed" and "a_rows" not in given:
+        raise OperandError("The config has a_layout=indexed, but the call gives no a_rows.")
     for name, fact in facts.items():
         if getattr(config, name) not in (None, fact):
             raise OperandError(

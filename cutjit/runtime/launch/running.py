@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from cutjit.codegen.config import KernelConfig, unchecked_replace
-from cutjit.codegen.operands import UP
+from cutjit.codegen.operands import INDICES, UP
 from cutjit.runtime import abi
 from cutjit.runtime.launch import binding, checks, copies, problems, signatures
 from cutjit.runtime.launch.checks import Checked
@@ -29,6 +29,7 @@ class _Multiplying:
     def __init__(self, step: steps.Multiply, config: KernelConfig, is_folded: bool = False) -> None:
         self._step, self._config, self._is_folded = step, config, is_folded
         names = ["a", "b", "offsets", *(operand.key for operand in config.operands)]
+        names += INDICES * config.is_routed
         names += [UP] * config.takes_up + ["a_global_scale"] * bool(step.kernel.config.quantize_a)
         self._held = {name: step.replaced.get(name, name) for name in names} | {"out": step.target}
         self._bound: tuple[Launcher, list[binding.Packer]] | None = None
@@ -73,7 +74,9 @@ class _Finishing(_Multiplying):
         checked, sums = super()._checked(values), values[self._sums[0]]
         matrix = sums if self._config.operation.has_n else sums.unsqueeze(-1)
         strides = abi.OperandStrides(abi.Strides(*byte_strides(matrix)))
-        return dataclasses.replace(checked, problem=checked.problem._replace(a=strides, b=strides), up=None)
+        return dataclasses.replace(
+            checked, problem=checked.problem._replace(a=strides, b=strides), up=None, indices=None
+        )
 
     def _read(self, values: dict[str, Any]) -> signatures.Arguments:
         return super()._read(values | {"a": values[self._sums[0]], "b": values[self._sums[1]]})

@@ -8,13 +8,12 @@ from typing import Any, overload
 import torch
 from torch.compiler import is_compiling
 
-from cutjit.codegen.config import as_config
 from cutjit.codegen.operations import OPERATIONS
 from cutjit.errors import OperandError
 from cutjit.runtime.block_scaled import BlockScaled
 from cutjit.runtime.kernel import Kernel, KernelLike
 from cutjit.runtime.launch import plans
-from cutjit.runtime.launch.requests import Request
+from cutjit.runtime.launch.requests import Request, config_key
 from cutjit.runtime.ops import operators, overwriting, programs, quantize_kernel
 from cutjit.runtime.ops.group_lists import groups_of, run_grouped
 
@@ -31,7 +30,9 @@ Operands = Mapping[str, Any] | None
 _SEQUENCES = (tuple, list)
 _MAY_BE_PACKED = frozenset((BlockScaled, *_SEQUENCES))
 _RUNS = {
-    op: run_grouped if each.groupings else plans.run for op, each in OPERATIONS.items() if each.multiplies
+    op: run_grouped if each.groupings else plans.run
+    for op, each in OPERATIONS.items()
+    if each.multiplies and not each.is_layer
 }
 
 
@@ -59,9 +60,7 @@ def _operate(fields: tuple[Any, ...], a: Any, b: Any, out: Any, operands: Any, n
         return operators.traced(Request(*fields), a, b, out, named)
     name, config = fields, fields[4]
     if config is not None:
-        kind = type(config)
-        key = config.config_json if kind is Kernel else repr(config) if kind is dict else as_config(config)
-        name = key, fields[:4], fields[5:]
+        name = config_key(config), fields[:4], fields[5:]
     return _RUNS[fields[0]](name, fields, a, b, out, named)
 
 
@@ -70,8 +69,10 @@ def call_kernel(kernel: Kernel, a: Any, b: Any, out: Any, named: dict[str, Any])
     op = str(kernel.config.op)
     if op in _RUNS:
         return _operate((op, None, None, None, kernel), a, b, out, named.pop("operands", None), named)
-    if kernel.config.operation.has_epilogue:
-        raise OperandError("This kernel is a step of a product's. Call one with fusion='separate'.")
+    if kernel.config.operation.is_step:
+        raise OperandError(
+            "This kernel is only a step of a call: of cutjit.moe, or of a product with fusion='separate'."
+        )
     if b is not None:
         raise OperandError("A quantize kernel takes one tensor; pass global_scale= and out= by name.")
     return quantize_kernel.call(kernel, a, out=out, **named)
@@ -157,7 +158,7 @@ def grouped_gemm(
     a: Matrix,
     b: Matrix | tuple[Matrix, Matrix],
     *,
-    offsets: torch.Tensor,
+    offsets: torch.Tensor | None = None,
     out: Matrix | None = None,
     out_dtype: torch.dtype | str | None = None,
     epilogue: str | None = None,
@@ -212,6 +213,9 @@ def grouped_gemm(
     With lists, each group has its own M, N, K and L, and `out` and the operands are lists too. With
     `offsets`, the int32 cumulative row counts of G groups on the GPU, `a` is [rows, K] and `b` is [G, N, K];
     `alpha`, `beta`, `bias` and `col_scale` may be per group, and rows past the last end are not written.
+
+    `a_rows`, int32, gathers: row r of the result then has row `a_rows[r]` of `a`. `expert_ids` in place of
+    `offsets` gives each row of the result its own group, with `a` repeated row by row to as many.
     """
     fields = (
         "grouped_gemm",

@@ -13,6 +13,7 @@ from cutjit.codegen.formats import BLOCK_FORMATS
 from cutjit.codegen.operations import OPERATIONS
 from cutjit.errors import OperandError
 from cutjit.runtime.launch import gradients, plans
+from cutjit.runtime.launch.checks import is_grouped
 from cutjit.runtime.launch.requests import Request
 from cutjit.runtime.ops import flattening, results
 from cutjit.runtime.ops.group_lists import groups_of
@@ -21,7 +22,7 @@ from cutjit.runtime.ops.group_lists import groups_of
 def _compute(request: str, groups: list[dict[str, Any]]) -> list[Tensor]:
     origin, first = flattening.read_request(request), groups[0]
     with torch.no_grad():
-        if OPERATIONS[origin.op].groupings and "offsets" not in first:
+        if OPERATIONS[origin.op].groupings and not is_grouped(first):
             computed = plans.run_list(request, origin, groups)
         else:
             computed = [
@@ -76,15 +77,22 @@ def _backward(ctx: Any, outputs: list[Tensor]) -> tuple[Any, ...]:
     return refusals, None if ctx.has_numbers else [], None, None
 
 
+def refuse_gradients_of(operator: Any) -> None:
+    """For one that takes tensors, numbers and two texts."""
+    operator.register_autograd(_backward, setup_context=_note_inputs)
+
+
 def _define(op: str) -> tuple[Any, Any]:
     returning = torch.library.custom_op(f"cutjit::{op}", _returning, mutates_args=())
     returning.register_fake(_fake)
-    returning.register_autograd(_backward, setup_context=_note_inputs)
+    refuse_gradients_of(returning)
     writing = torch.library.custom_op(f"cutjit::{op}_out", _writing, mutates_args=("outs",))
     return returning, writing
 
 
-_OPERATORS = {op: _define(op) for op, operation in OPERATIONS.items() if operation.multiplies}
+_OPERATORS = {
+    op: _define(op) for op, operation in OPERATIONS.items() if operation.multiplies and not operation.is_layer
+}
 
 
 def traced(request: Request, a: Any, b: Any, out: Any, operands: Mapping[str, Any]) -> Any:

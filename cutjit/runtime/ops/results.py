@@ -54,6 +54,9 @@ def shape(results: Results, values: Values) -> tuple[int, ...]:
     *a_batch, m, _ = _matrix_shape(values["a"])
     b_shape = _matrix_shape(values["b"])
     n = b_shape[-2] // 2 if results.halves_b else b_shape[-2]
+    for name in ("a_rows", "expert_ids"):
+        if isinstance(values.get(name), torch.Tensor):
+            return values[name].numel(), n
     if values.get("offsets") is not None:
         return m, n
     has_vectors = not results.has_n and len(b_shape) == 2 and b_shape[0] != 1

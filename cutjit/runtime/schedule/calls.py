@@ -57,7 +57,10 @@ def described(config: KernelConfig) -> KernelConfig:
             native = resolve(
                 unchecked_replace(plain, quantize_a=config.quantize_a, a_format=config.a_format)
             ).requested
-            defaults[f"{name}_scale_layout"] = getattr(native, f"{name}_scale_layout")
+            is_prepared = getattr(config, f"{name}_layout") == "prepared"
+            defaults[f"{name}_scale_layout"] = (
+                "128x4" if is_prepared else getattr(native, f"{name}_scale_layout")
+            )
     open_fields = {name: value for name, value in defaults.items() if getattr(config, name) is None}
     return unchecked_replace(config, quantize_a=config.quantize_a or None, **open_fields)
 

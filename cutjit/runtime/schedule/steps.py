@@ -16,7 +16,7 @@ from cutjit.codegen.family import Alignment, Shape
 from cutjit.codegen.formats import BLOCK_FORMATS, ELEMENT_BITS, FORMATS, has_global_scale
 from cutjit.codegen.gpus import Gpu
 from cutjit.codegen.legality import Resolved, resolve
-from cutjit.codegen.operands import UP
+from cutjit.codegen.operands import INDICES, UP
 from cutjit.runtime.schedule.calls import AMPLE_ALIGNMENT_BYTES, Placement, layouts_of
 
 _LAUNCH_US = 2.5
@@ -61,6 +61,14 @@ class Copy(Step):
 
     def __str__(self) -> str:
         return f"copies {self.source}"
+
+
+@dataclass(frozen=True)
+class Gather(Copy):
+    """Of the rows of an indexed A, for a kernel that cannot follow the indices."""
+
+    def __str__(self) -> str:
+        return f"gathers the rows of {self.source}"
 
 
 @dataclass(frozen=True)
@@ -201,8 +209,13 @@ class _Steps:
 
     def _plain(self, name: str, needed_bytes: int) -> None:
         layout = layouts_of(self._resolved.requested, _side(name))[0]
-        if layout != layouts_of(self._stored, _side(name))[0] or self._is_short(name, needed_bytes):
+        stored = layouts_of(self._stored, _side(name))[0]
+        if (layout != stored and stored != "indexed") or self._is_short(name, needed_bytes):
             self._replace(name, "copy", Copy, layout)
+
+    def _gather(self) -> None:
+        if self._stored.a_layout == "indexed" and self._resolved.requested.a_layout != "indexed":
+            self._replace("a", "gathered", Gather)
 
     def _block_scaled(self, name: str, needed_bytes: int) -> None:
         format, needs = getattr(self._stored, _side(name)), self._needs
@@ -225,8 +238,9 @@ class _Steps:
 
     def _quantize_a(self) -> None:
         stored, quantizer, given = self._stored, self._resolved.quantizer, self._placement.a_global_scale
-        by_offsets, scale = stored.grouping == "offsets", "a_global_scale"
-        if has_global_scale(stored.rounded_format) and not given and (by_offsets or not quantizer):
+        # The scale of an indexed A is that of all its rows, wherever they go.
+        by_offsets, scale = stored.grouping == "offsets" and not stored.is_routed, "a_global_scale"
+        if has_global_scale(stored.rounded_format) and not given and (stored.grouping == "offsets" or not quantizer):
             if by_offsets:
                 self.steps.append(MaskRows(self._held("a"), "a.grouped"))
             finder = KernelConfig(op="quantize", a=stored.a, out_dtype=stored.b, out_scale_layout="row_major")
@@ -235,6 +249,7 @@ class _Steps:
             self.steps.append(
                 FindScale("a.grouped" if by_offsets else self._held("a"), self._held(scale), kernel)
             )
+        self._gather()
         if not quantizer:
             if self._is_short(scale):
                 self._replace(scale, "copy", Copy)
@@ -285,14 +300,16 @@ class _Steps:
     def product(self) -> None:
         resolved, needs = self._resolved, self._needs
         a_bytes = shortlist.alignment(resolved.quantizer).a_bytes if resolved.quantizer else needs.a_bytes
-        if self._is_short("offsets"):
-            self._replace("offsets", "copy", Copy)
+        for name in filter(self._is_short, ("offsets", *INDICES)):
+            self._replace(name, "copy", Copy)
         for name in ("a", "b", UP)[: 2 + self._stored.takes_up]:
             is_block_scaled = getattr(self._stored, _side(name)) in BLOCK_FORMATS
             needed_bytes = a_bytes if name == "a" else needs.b_bytes
             (self._block_scaled if is_block_scaled else self._plain)(name, needed_bytes)
         if self._stored.quantize_a:
             self._quantize_a()
+        else:
+            self._gather()
         if resolved.finisher:
             self._unfused(resolved.finisher)
         else:

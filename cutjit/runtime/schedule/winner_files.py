@@ -113,6 +113,10 @@ def read_rule(written: Any) -> Rule:
     if "settings" not in fields:
         raise ConfigError('A winner needs settings, such as {"tile": [128, 128, 256]}.')
     request = with_a_format(as_config(_table("request", fields.get("request", {}))))
+    if request.operation.is_layer:
+        raise ConfigError(
+            f"op={request.op} has a winner for each of its products, which are op=grouped_gemm."
+        )
     if configs.is_encoded(request):  # It quantises the very result that a float32 call gives.
         request = configs.without_encoder(request)[0]
     given = _table("settings", fields["settings"])

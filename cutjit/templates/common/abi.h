@@ -56,7 +56,8 @@ struct Arguments {
 enum class Dtype : int32_t { kFloat32, kFloat16, kBfloat16 };
 
 // A scalar, a vector or a matrix that the epilogue reads or writes. `strides.row` is between a vector's
-// elements, or between a matrix's rows. A scalar without a pointer is `value`.
+// elements, or between a matrix's rows. A scalar without a pointer is `value`, and so is all of a gated
+// product's bias.
 struct EpilogueOperand {
   void* pointer;
   float value;
@@ -86,6 +87,26 @@ struct UpWeights {
 template <class Base>
 struct WithUp : Base {
   UpWeights up;
+};
+
+// A dense array of integers of 4 or 8 `bytes`.
+struct Indices {
+  void const* pointer;
+  int64_t count, bytes;
+};
+
+// With a_layout=indexed or grouping=ids, this follows all other arguments. A then has `a_height` rows, and
+// `m` counts those of D.
+struct Routing {
+  Indices ids;     // Each row's group. Every m / a_height rows of D in turn have the same row of A.
+  Indices map;     // If it has a pointer, the group of each id.
+  Indices a_rows;  // For an indexed A, its row for each row of D.
+  int64_t a_height;
+};
+
+template <class Base>
+struct WithRouting : Base {
+  Routing routing;
 };
 
 struct Call {

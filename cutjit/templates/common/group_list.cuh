@@ -8,7 +8,7 @@
 
 namespace cutjit {
 
-enum class Grouping { kNone, kOffsets, kList };
+enum class Grouping { kNone, kOffsets, kList, kIds };
 
 // Part of a `__grid_constant__` kernel parameter. An `Entry` is what the kernel needs to know of one call.
 template <Grouping Kind, class Entry>

@@ -27,7 +27,7 @@ template <Axes Along>
 struct OfAnyDtype : Kind<Along, true, false> {
   static __device__ __forceinline__ uint32_t fetch(EpilogueOperand const& operand, int batch, int row,
                                                    int column) {
-    if (Along == kNoAxis && !operand.pointer) return __float_as_uint(operand.value);
+    if (Along != kRows && !operand.pointer) return __float_as_uint(operand.value);
     int const index = Along == kRows ? row : Along == kColumns ? column : 0;
     void const* address =
         advance_bytes(operand.pointer, batch * operand.strides.batch + index * operand.strides.row);

@@ -52,16 +52,20 @@ class Fp4Gemm {
       if (Error error = params.handover.place(base + tables_bytes(count), resident_blocks(*problems)))
         return error;
     }
-    params.all_by_tma = true;
+    params.all_by_tma = params.has_weights_by_tma = true;
     params.is_held_back = Config::kHasPrepass && Pass::holds_back(*problems);
-    Error error = params.calls.fill(count, base, stream, [&](int i, Entry& entry) {
+    Error error = params.calls.fill(count, base, stream, [&](int i, Entry& entry) -> Error {
       static_cast<CallOf<Epilogue>&>(entry) = reductions.redirected(problems, arguments, i);
+      if constexpr (Traits::kGathers) {
+        entry.routing = routing_of<Epilogue>(arguments);
+        if (entry.problem.a.data.row >> 32) return "the rows of an indexed A must be less than 4 GiB apart";
+      }
       if constexpr (Config::kHasPrepass) {
         entry.arguments.a.data = expanded;
         entry.problem.a.data = Pass::expanded_strides(problems[i]);
         expanded += Pass::expanded_bytes(problems[i]);
       }
-      return plan(entry, params.all_by_tma);
+      return plan(entry, params);
     });
     if constexpr (Config::kHasPrepass) {
       if (error) return error;
@@ -110,24 +114,24 @@ class Fp4Gemm {
     return Config::Mmas::fitted_width(problem.m, ceil_div<int64_t>(problem.m, Config::kTileM));
   }
 
-  static Error plan(Entry& entry, bool& all_by_tma) {
+  static Error plan(Entry& entry, typename Traits::Params& params) {
     using A = typename Traits::A;
     using B = typename Traits::B;
     Problem const& problem = entry.problem;
     std::fill_n(entry.a_routes, Traits::kHeights, OperandRoutes{});
     std::fill_n(entry.b_routes, Traits::kMatrices, OperandRoutes{});
     if (problem.m == 0 || problem.n == 0 || problem.k == 0 || problem.batch == 0) return nullptr;
-    for (int i = 0; i < Traits::kHeights; ++i) {
+    for (int i = 0; i < Traits::kHeights && !Traits::kGathers; ++i) {
       int const height = box_height(problem, i);
       if (Error error = A::plan(entry.a_routes[i], entry.a_maps[i], entry.a(0, 0, i), problem.batch, height))
         return error;
     }
-    all_by_tma &= A::all_by_tma(entry.a_routes[0]);
     for (int i = 0; i < Traits::kMatrices; ++i) {
       if (Error error = B::plan(entry.b_routes[i], entry.b_maps[i], entry.b(0, 0, i), problem.batch))
         return error;
-      all_by_tma &= B::all_by_tma(entry.b_routes[i]);
+      params.has_weights_by_tma &= B::all_by_tma(entry.b_routes[i]);
     }
+    params.all_by_tma &= params.has_weights_by_tma && A::all_by_tma(entry.a_routes[0]);
     return nullptr;
   }
 };

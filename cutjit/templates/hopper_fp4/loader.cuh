@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/memory.cuh"
+#include "hopper_fp4/gather.cuh"
 #include "hopper_fp4/traits.cuh"
 
 namespace cutjit::hopper {
@@ -15,6 +16,7 @@ struct Loader {
   using B = typename Traits::B;
   using Params = typename Traits::Params;
   using Shared = typename Traits::Shared;
+  using Stage = typename Traits::Stage;
   static constexpr int kSets = Traits::kWeightSets;
   using Boxes = TmaBox[kSets];
 
@@ -47,10 +49,24 @@ struct Loader {
       if (is_held_back && is_first && !loads_weights(warp)) wait_for_previous_grid();
       if (Traits::kGrouping == Grouping::kList && boxes[0].bytes && params.calls.count > params.calls.kInline)
         boxes[0].acquire_map();
-      if (params.all_by_tma) {
-        fill<false>(params, shared, tile, boxes, warp, cursor);
+      auto const copy_weights = [&](Stage& stage, int k_tile) {
+#pragma unroll
+        for (int set = 0; set < kSets; ++set)
+          B::copy_the_rest(stage.b + set * B::kBytes, params.b(tile, set), k_tile);
+      };
+      if constexpr (Traits::kGathers) {
+        TokenGather<Traits::kTileM> const gather(params.calls[0].routing, tile);
+        fill<true>(shared, tile, boxes, warp, cursor, [&](Stage& stage, int k_tile) {
+          if (!params.has_weights_by_tma) copy_weights(stage, k_tile);
+          gather.copy(stage.a, params.calls[0], k_tile);
+        });
+      } else if (params.all_by_tma) {
+        fill<false>(shared, tile, boxes, warp, cursor, nullptr);
       } else {
-        fill<true>(params, shared, tile, boxes, warp, cursor);
+        fill<true>(shared, tile, boxes, warp, cursor, [&](Stage& stage, int k_tile) {
+          copy_weights(stage, k_tile);
+          A::copy_the_rest(stage.a, params.a(tile), k_tile);
+        });
       }
     }
     if (warp == 0) shared.queue.close(queued);
@@ -91,9 +107,10 @@ struct Loader {
     prefetch_to_l2(entry.arguments.offsets);
   }
 
-  template <bool WithCopies>
-  static __device__ __forceinline__ void fill(Params const& params, Shared& shared, Tile const& tile,
-                                              Boxes const& boxes, int warp, Cursor<Traits::kStages>& cursor) {
+  // `copy(stage, k_tile)` starts this thread's share of what does not go by TMA.
+  template <bool WithCopies, class Copy>
+  static __device__ __forceinline__ void fill(Shared& shared, Tile const& tile, Boxes const& boxes, int warp,
+                                              Cursor<Traits::kStages>& cursor, Copy copy) {
     // Weights pass through the L2 once, and should not push out A or the workspace, which are read again.
     using Hint = cute::TMA::CacheHintSm90;
     Hint const hint = loads_weights(warp) ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
@@ -110,10 +127,7 @@ struct Loader {
         }
       }
       if constexpr (WithCopies) {
-#pragma unroll
-        for (int set = 0; set < kSets; ++set)
-          B::copy_the_rest(stage.b + set * B::kBytes, params.b(tile, set), k_tile);
-        A::copy_the_rest(stage.a, params.a(tile), k_tile);
+        copy(stage, k_tile);
         cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t const*>(&full));
       }
     }

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <climits>
 
+#include "common/routing.cuh"
 #include "hopper_fp4/token_fetch.cuh"
 
 namespace cutjit::hopper {
@@ -20,7 +21,7 @@ struct Prepass {
   static constexpr int kSmemBytes = Expanded::kBytes;
   static constexpr int kTileBytes = kTileK * sizeof(typename Config::Element);
 
-  struct Job : Call {
+  struct Job : RoutedIf<Config::kIsIndexed, Call> {
     uint4* target;
     int batches, row_tiles, k_tiles;
     bool holds_back;
@@ -56,7 +57,8 @@ struct Prepass {
   static __device__ __forceinline__ void run(Jobs const& jobs, uint8_t* smem) {
     bool const holds_back = kGrouping == Grouping::kOffsets && jobs[0].holds_back;
     if (!holds_back) allow_next_grid();
-    if constexpr (kGrouping == Grouping::kList) wait_for_previous_grid();
+    constexpr bool kWaitsFirst = kGrouping == Grouping::kList || Config::kIsIndexed;
+    if constexpr (kWaitsFirst) wait_for_previous_grid();
     Job const& job = jobs[blockIdx.y];
     Problem const& problem = job.problem;
     uint32_t const k_tile = blockIdx.x % max(job.k_tiles, 1), slab = blockIdx.x / max(job.k_tiles, 1);
@@ -66,9 +68,10 @@ struct Prepass {
 
     Source source{job.arguments.a, problem.a, {}, m, int(problem.k), batch, first_row};
     ExpanderLane<kRows> const lane(threadIdx.x / kWarpThreads);
-    TokenFetch<Expansion> const fetch(source, min(first_row + lane.row, m - 1),
-                                      k_tile * kTileK + 32 * lane.t);
-    if constexpr (kGrouping != Grouping::kList) wait_for_previous_grid();
+    int stored_row = min(first_row + lane.row, m - 1);
+    if constexpr (Config::kIsIndexed) stored_row = row_of_a(job.routing, stored_row);
+    TokenFetch<Expansion> const fetch(source, stored_row, k_tile * kTileK + 32 * lane.t);
+    if constexpr (!kWaitsFirst) wait_for_previous_grid();
     if (holds_back) allow_next_grid();
 
     auto values = fetch.load();
@@ -130,12 +133,13 @@ Error launch_prepass(Problem const* problems, void const* arguments, int count, 
   typename Pass::Jobs jobs;
   Error const error = jobs.fill(count, table, stream, [&](int i, typename Pass::Job& job) -> Error {
     Problem const& problem = problems[i];
-    job = {call_of<typename Config::Epilogue>(problems, arguments, i),
-           reinterpret_cast<uint4*>(expanded),
-           Pass::batches_of(problem),
-           ceil_div<int>(problem.m, Pass::kRows),
-           ceil_div<int>(problem.k, kTileK),
-           Pass::holds_back(problem)};
+    static_cast<Call&>(job) = call_of<typename Config::Epilogue>(problems, arguments, i);
+    if constexpr (Config::kIsIndexed) job.routing = routing_of<typename Config::Epilogue>(arguments);
+    job.target = reinterpret_cast<uint4*>(expanded);
+    job.batches = Pass::batches_of(problem);
+    job.row_tiles = ceil_div<int>(problem.m, Pass::kRows);
+    job.k_tiles = ceil_div<int>(problem.k, kTileK);
+    job.holds_back = Pass::holds_back(problem);
     expanded += Pass::expanded_bytes(problem);
     blocks = std::max(blocks, int64_t(job.batches) * job.row_tiles * job.k_tiles);
     return blocks > INT_MAX ? "A has more tiles than a grid has blocks" : nullptr;

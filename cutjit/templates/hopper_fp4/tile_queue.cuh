@@ -2,12 +2,13 @@
 // instructions, which the loader, running ahead, has time for and the consumers have not.
 #pragma once
 
+#include "common/routing.cuh"
 #include "hopper_fp4/tiling.cuh"
 
 namespace cutjit::hopper {
 
 struct TileQueue {
-  static constexpr int kSlots = 4, kNoGroup = -1;
+  static constexpr int kSlots = 4;
 
   Ring<kSlots> ring;
   Tile tiles[kSlots];

@@ -14,6 +14,7 @@
 
 #include "common/reductions.cuh"
 #include "common/round.cuh"
+#include "common/routing.cuh"
 #include "hopper_fp4/handover.cuh"
 #include "hopper_fp4/operand.cuh"
 #include "hopper_fp4/tile_queue.cuh"
@@ -61,6 +62,8 @@ struct Traits : Config {
 
   static constexpr bool kPrepared = std::is_same_v<WeightLayout, Prepared>;
   static constexpr bool kHasExpander = !kPrepared && !Config::kHasPrepass;
+  // An indexed A is gathered by whichever reads it first.
+  static constexpr bool kGathers = Config::kIsIndexed && !Config::kHasPrepass;
 
   static_assert(!(kHasExpander && Config::Mmas::kHasChoice), "the expander takes tiles of one height");
 
@@ -105,14 +108,14 @@ struct Traits : Config {
   // a box for each instruction. In a kernel that can narrow, that choice delays the start by more than it
   // saves.
   static constexpr int kHeights =
-      kGrouping == Grouping::kOffsets && !Config::kCanNarrow ? Config::Mmas::kCount : 1;
+      kGrouping == Grouping::kOffsets && !Config::kCanNarrow && !kGathers ? Config::Mmas::kCount : 1;
   static __device__ __forceinline__ int height_index(Tile const& tile) {
     return kHeights > 1 ? Config::Mmas::index_for(tile.row_end - tile.row) : 0;
   }
 
   // After a prepass, the call's A is the expanded one. Its rows are whole K tiles, and it is followed by room
   // for a ragged last tile to read, which is quicker than having TMA fill that with zeros.
-  struct Entry : CallOf<typename Config::Epilogue> {
+  struct Entry : RoutedIf<kGathers, CallOf<typename Config::Epilogue>> {
     using Call::problem, Call::arguments;
 
     OperandRoutes a_routes[kHeights], b_routes[kMatrices];
@@ -133,7 +136,7 @@ struct Traits : Config {
   using Handover = hopper::Handover<kSlabs, kChunks, kConsumerThreads>;
 
   struct Params {
-    bool all_by_tma;
+    bool all_by_tma, has_weights_by_tma;
     bool is_held_back;  // See Prepass::holds_back.
     Handover handover;
     GroupList<kGrouping, Entry> calls;

@@ -18,7 +18,7 @@ union Scratch {
 };
 
 template <class Config>
-using Calls = GroupList<Config::kGrouping, CallOf<typename Config::Epilogue>>;
+using Calls = GroupList<Config::kGrouping, typename Plan<Config>::Entry>;
 
 template <class Config>
 using InboxOf = Inbox<Config::kSplitK, Config::kTileM, Config::kTileN>;
@@ -78,6 +78,23 @@ __device__ __forceinline__ void finish(float const (&parts)[Parts][Tokens][Pitch
   }
 }
 
+// Starts the first blocks' first weights on their way to the L2. Adjacent threads take adjacent rows.
+template <class Config>
+__device__ __forceinline__ void prefetch_weights(Tile const& tile) {
+  using Plan = portable::Plan<Config>;
+  using Epilogue = typename Config::Epilogue;
+  constexpr int kRowThreads = Plan::kThreads / Config::kTileN;
+  auto const& call = static_cast<CallOf<Epilogue> const&>(*tile.call);
+  int const place = threadIdx.x % Config::kTileN, column = tile.first_column + place / Plan::kSums;
+  if (column < call.problem.n && blockIdx.x < warp::kPrefetchBytes / (Config::kTileN * Config::kTileK / 2)) {
+    WeightRow const own = weights_of<Epilogue>(call, column, place % Plan::kSums);
+    typename Config::Weights const weights(own.operand, own.strides, call.problem.k, tile.batch);
+    weights.prefetch(own.row, Config::kSplitK * Config::kTileK,
+                     Plan::rank() * kRowThreads + threadIdx.x / Config::kTileN,
+                     Config::kSplitK * kRowThreads);
+  }
+}
+
 template <class Config, bool Aligned>
 __global__ void __launch_bounds__(Plan<Config>::kThreads, Config::kBlocksPerSm)
     kernel(__grid_constant__ Calls<Config> const calls) {
@@ -88,27 +105,26 @@ __global__ void __launch_bounds__(Plan<Config>::kThreads, Config::kBlocksPerSm)
   extern __shared__ uint4 shared_memory[];
   auto& scratch = *reinterpret_cast<Scratch<Config>*>(shared_memory);
 
+  if constexpr (Plan::kHasIds && Config::kOverlap) {
+    // The ids may be unfinished, and then this only prefetches in vain.
+    Tile const guess = Plan::Tiling::locate(calls, blockIdx.x / Config::kSplitK);
+    if (guess.call) prefetch_weights<Config>(guess);
+  }
   if constexpr (kIsGrouped) wait_for_previous_grid();
   Tile const tile = Plan::Tiling::locate(calls, blockIdx.x / Config::kSplitK);
-  if (Config::kGrouping == Grouping::kOffsets && !tile.call) return;
+  if ((Config::kGrouping == Grouping::kOffsets || Plan::kHasIds) && !tile.call) return;
   if constexpr (Config::kSplitK > 1) InboxOf<Config>::announce();
   auto const& call = static_cast<CallOf<Epilogue> const&>(*tile.call);
   Mainloop const mainloop(tile);
 
-  // A thread prefetches for one of the tile's weight rows, and sends its sums.
+  // A thread sends the sums of one of the tile's weight rows.
   static_assert(Plan::kThreads % Config::kTileN == 0);
   constexpr int kRowThreads = Plan::kThreads / Config::kTileN;
   int const place = threadIdx.x % Config::kTileN, place_column = tile.first_column + place / Plan::kSums;
   bool const has_place = place_column < call.problem.n;
 
   if constexpr (!kIsGrouped && Config::kOverlap) {
-    if (has_place && blockIdx.x < warp::kPrefetchBytes / (Config::kTileN * Config::kTileK / 2)) {
-      WeightRow const own = weights_of<Epilogue>(call, place_column, place % Plan::kSums);
-      typename Config::Weights const weights(own.operand, own.strides, call.problem.k, tile.batch);
-      weights.prefetch(own.row, Config::kSplitK * Config::kTileK,
-                       Plan::rank() * kRowThreads + threadIdx.x / Config::kTileN,
-                       Config::kSplitK * kRowThreads);
-    }
+    prefetch_weights<Config>(tile);
     wait_for_previous_grid();
   }
   auto const first_slice = mainloop.load(mainloop.first_slice());
@@ -161,8 +177,9 @@ Error multiply(Problem const* problems, void const* arguments, int count, void* 
   Reductions reductions(workspace);
   bool is_aligned = true;
   void* const table = static_cast<char*>(workspace) + Reductions::bytes(problems, count);
-  Error const error = calls.fill(count, table, stream, [&](int i, CallOf<Epilogue>& call) -> Error {
-    call = reductions.redirected(problems, arguments, i);
+  Error const error = calls.fill(count, table, stream, [&](int i, auto& call) -> Error {
+    static_cast<CallOf<Epilogue>&>(call) = reductions.redirected(problems, arguments, i);
+    if constexpr (Plan<Config>::kIsRouted) call.routing = routing_of<Epilogue>(arguments);
     for (int part = 0; part < kSumsOf<Epilogue>; ++part) {
       WeightRow const own = weights_of<Epilogue>(call, 0, part);
       Problem as_plain = call.problem;

@@ -23,6 +23,9 @@ struct Plan {
   using Product = warp::Product<typename Config::Weights, typename Config::Tokens>;
   static constexpr int kSums = kSumsOf<typename Config::Epilogue>, kColumns = Config::kTileN / kSums;
   using Tiling = portable::Tiling<Config::kTileM, kColumns, Config::kGrouping>;
+  static constexpr bool kHasIds = Config::kGrouping == Grouping::kIds;
+  static constexpr bool kIsRouted = kHasIds || Config::kIsIndexed;
+  using Entry = RoutedIf<kIsRouted, CallOf<typename Config::Epilogue>>;
 
   static constexpr int kTeams = Config::kTileK / kSliceElements;
   static constexpr int kTeamWarps = Config::kTileN / Config::kWarpRows;
@@ -78,7 +81,7 @@ class Mainloop {
         reader_(tile) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      int const row = min(tile.first_token + token_of(pass), tile.end_token - 1);
+      int const row = stored_row(tile, min(tile.first_token + token_of(pass), tile.end_token - 1));
       sources_[pass] = Tokens({tile.call->arguments.a, tile.call->problem.a, tile.batch, row, k_});
     }
   }
@@ -123,6 +126,15 @@ class Mainloop {
   static __device__ __forceinline__ int piece_of(int slice) { return slice * kSlicePieces + threadIdx.x % 4; }
   static __device__ __forceinline__ int token_of(int pass) {
     return pass * kPassTokens + member() / kSliceOctets;
+  }
+
+  // The row of A for one of D.
+  static __device__ __forceinline__ int stored_row(Tile const& tile, int row) {
+    auto const& call = static_cast<typename Plan::Entry const&>(*tile.call);
+    if constexpr (Config::kIsIndexed) return row_of_a(call.routing, row);
+    if constexpr (Plan::kHasIds)
+      return tile.first_token / (uint32_t(call.problem.m) / uint32_t(call.routing.a_height));
+    return row;
   }
 
   __device__ __forceinline__ void sync_team() const {

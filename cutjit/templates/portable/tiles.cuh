@@ -3,6 +3,7 @@
 
 #include "common/group_list.cuh"
 #include "common/groups.cuh"
+#include "common/routing.cuh"
 
 namespace cutjit::portable {
 
@@ -18,8 +19,10 @@ class Tiling {
  public:
   // How many blocks to launch. The host does not know the offsets, so it allows every group a ragged tile.
   static int64_t blocks(Problem const& problem) {
-    int64_t const token_tiles = Kind == Grouping::kOffsets
-                                    ? (problem.m + problem.batch * (TileM - 1)) / TileM
+    int64_t const ragged = problem.batch < problem.m ? problem.batch : problem.m;
+    int64_t const token_tiles = Kind == Grouping::kIds ? problem.m
+                                : Kind == Grouping::kOffsets
+                                    ? ragged + (problem.m - ragged) / TileM
                                     : ceil_div<int64_t>(problem.m, TileM) * problem.batch;
     return token_tiles * ceil_div<int64_t>(problem.n, TileN);
   }
@@ -35,6 +38,12 @@ class Tiling {
         return tiles(problem.m, problem.n) * uint32_t(problem.batch);
       };
       return in_batches(calls[GroupSearch<uint32_t>{}.find(calls.count, tiles_of, index)], index);
+    } else if constexpr (Kind == Grouping::kIds) {
+      // A tile has one row. Rows come first, so that those of one group share its weights in the L2.
+      auto const& call = calls[0];
+      int const row = index % uint32_t(call.problem.m), column = index / uint32_t(call.problem.m) * TileN;
+      int const group = group_of_id(call.routing, index_at(call.routing.ids, row), call.problem.batch);
+      return {group == kNoGroup ? nullptr : &call, group, row, row + 1, column};
     } else {
       Call const& call = calls[0];
       auto const tiles_of = [&](int group) {

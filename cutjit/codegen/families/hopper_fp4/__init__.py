@@ -104,7 +104,7 @@ class HopperFp4(Family):
         "out_dtype": float_outputs,
         "epilogue": only("acc", because="any epilogue will do"),
         "grouping": groupings,
-        "a_layout": only("row_major", because="A is read with K contiguous"),
+        "a_layout": fp4_products.a_layouts,
         "b_layout": _b_layout,
         "a_scale_layout": lambda config: fp4_products.scale_layouts(config.a, config.a_layout),
         "b_scale_layout": lambda config: fp4_products.scale_layouts(config.b, config.b_layout),
@@ -134,6 +134,7 @@ class HopperFp4(Family):
             ),
             gemm.replace(a="nvfp4", b="nvfp4", schedule="decode_prepass", split_k=2),
             grouped.replace(a="bfloat16", b="mxfp4", grouping="offsets"),
+            grouped.replace(a="bfloat16", b="nvfp4", b_layout="prepared", a_layout="indexed"),
             grouped.replace(a="nvfp4", b="nvfp4", grouping="list", out_dtype="float32"),
         ]
 

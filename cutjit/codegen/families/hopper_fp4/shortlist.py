@@ -26,12 +26,16 @@ _GROUPED_TILES: Sequence[tuple[int, int, Sequence[int | str]]] = (
     (128, 128, (1, "stream_k")),
     (128, 192, (1,)),
 )
+# For experts with many tokens each. The fit has timings of it only without groups.
+_TALLEST_GROUPED_TILE = (256, 128, (1,))
 
 
 def shortlist(config: KernelConfig) -> Iterator[Mapping[str, Any]]:
     """Narrow tiles expand A themselves, and wide ones have a prepass unless the weights are prepared."""
-    for tile_m, tile_n, splits in _GROUPED_TILES if config.operation.groupings else _TILES:
-        has_prepass = tile_m >= 64 and config.b_layout != "prepared"
+    is_prepared = config.b_layout == "prepared"
+    grouped_tiles = (*_GROUPED_TILES, *[_TALLEST_GROUPED_TILE] * is_prepared)
+    for tile_m, tile_n, splits in grouped_tiles if config.operation.groupings else _TILES:
+        has_prepass = tile_m >= 64 and not is_prepared
         for split in splits:
             yield {
                 "schedule": "decode_prepass" if has_prepass else "decode",

@@ -33,6 +33,13 @@ def _quantize_a(config: KernelConfig) -> Legal | None:
     return Legal([False, "fused"], "A is multiplied as it is, or quantised within the kernel")
 
 
+def _grouping(config: KernelConfig) -> Legal | None:
+    if not (legal := groupings(config)):
+        return None
+    takes_ids = config.a in HALF_DTYPES and not config.quantize_a
+    return Legal([*legal.values, *["ids"] * takes_ids], "ids are for a 16-bit A that is multiplied as it is")
+
+
 def _tile(config: KernelConfig) -> Legal:
     return Legal(
         sorted(legal_tiles(config), key=lambda tile: tile != _DEFAULT_TILE),
@@ -64,8 +71,8 @@ class Portable(Family):
         "scale_rounding": fp4_products.scale_rounding,
         "out_dtype": float_outputs,
         "epilogue": only("acc", because="any epilogue will do"),
-        "grouping": groupings,
-        "a_layout": only("row_major", because="A is read with K contiguous"),
+        "grouping": _grouping,
+        "a_layout": fp4_products.a_layouts,
         "b_layout": lambda config: fp4_products.ANY_DATA_LAYOUT,
         "a_scale_layout": lambda config: fp4_products.scale_layouts(config.a, config.a_layout),
         "b_scale_layout": lambda config: fp4_products.scale_layouts(config.b, config.b_layout),
@@ -89,6 +96,8 @@ class Portable(Family):
             ),
             grouped.replace(a="bfloat16", b="mxfp4", grouping="offsets"),
             grouped.replace(a="mxfp4", b="mxfp4", grouping="list", a_scale_layout="128x4"),
+            grouped.replace(a="bfloat16", b="nvfp4", grouping="offsets", a_layout="indexed"),
+            grouped.replace(a="bfloat16", b="nvfp4", grouping="ids", tile=(8, 64, 512)),
         ]
 
     def context(self, config: KernelConfig) -> Mapping[str, Any]:
@@ -109,7 +118,7 @@ class Portable(Family):
         return warp.alignment(config)
 
     def shortlist(self, config: KernelConfig) -> Iterable[Mapping[str, Any]]:
-        return cost.shortlist()
+        return cost.shortlist(config)
 
     def estimator(self, config: KernelConfig, gpu: Gpu) -> Estimator:
         return cost.Model(config, gpu).estimate_us

@@ -66,12 +66,19 @@ _CANDIDATES = (
     ("mma_32", (64, 128, 256), (1, 2)),
     ("mma_32", (64, 128, 128), (1,)),
 )
+# With ids, a tile has one token.
+_CANDIDATES_FOR_IDS = (
+    ("mma_16", (8, 32, 256), (1,)),
+    ("mma_16", (8, 32, 512), (1,)),
+    ("mma_16", (8, 32, 1024), (1,)),
+    ("mma_32", (8, 64, 512), (1,)),
+)
 
 
-def shortlist() -> Iterable[Mapping[str, Any]]:
+def shortlist(config: KernelConfig) -> Iterable[Mapping[str, Any]]:
     return [
         {"schedule": schedule, "tile": tile, "split_k": split_k}
-        for schedule, tile, splits in _CANDIDATES
+        for schedule, tile, splits in (_CANDIDATES_FOR_IDS if config.grouping == "ids" else _CANDIDATES)
         for split_k in splits
     ]
 

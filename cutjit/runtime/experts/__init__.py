@@ -1,0 +1,1 @@
+"""An expert layer's call: its checks, its plan on a GPU, and its arithmetic on the CPU."""
