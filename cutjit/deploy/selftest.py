@@ -81,7 +81,8 @@ def samples_of(family: Family, arch: str) -> Iterator[Resolved]:
 def _one_for_each_op(family: Family, arch: str) -> list[Kernel]:
     first: dict[str | None, Resolved] = {}
     for resolved in samples_of(family, arch):
-        first.setdefault(resolved.config.op, resolved)
+        if not resolved.requested.operation.is_step:
+            first.setdefault(resolved.config.op, resolved)
     return [Kernel(resolved) for resolved in first.values()]
 
 

@@ -96,7 +96,7 @@ PRODUCTS = [
         cutjit.get_kernel(sample)
         for family in all_families()
         for sample in family.samples(family.archs[-1])
-        if sample.op != "quantize"
+        if sample.operation.multiplies and not sample.is_routed
     ),
     kernel(epilogue=EVERYTHING, out_dtype="float32"),
     kernel(schedule="m1_gemv_mma", epilogue=EVERYTHING),

@@ -133,6 +133,13 @@ def test_a_config_that_computes_something_else_is_refused_with_its_product(gpu):
     assert not gpu.launched
 
 
+def test_what_follows_indices_is_not_exported(tmp_path):
+    layer = cutjit.select(**QWEN, m=64, gpu="H100")
+    for kernel in (layer, layer[0], layer.builds[0]):
+        with pytest.raises(ConfigError, match="exported"):
+            cutjit.export(kernel, tmp_path / "submission.py")
+
+
 def test_indices_that_do_not_suit_a_grouped_product_are_refused():
     layer = layer_of(4)
     a, b, six = layer["x"], layer["gate_up"], torch.arange(6, dtype=torch.int32)

@@ -22,6 +22,7 @@ struct Config {
   using Output = __half;
   using Epilogue = ::Epilogue;
   static constexpr Grouping kGrouping = Grouping::kNone;
+  static constexpr bool kIsIndexed = false;
 
   // The product is computed transposed: the tile's M is the instruction's N.
   using Element = __half;

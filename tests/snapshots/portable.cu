@@ -21,6 +21,7 @@ struct Config {
   using Output = __half;
   using Epilogue = ::Epilogue;
   static constexpr Grouping kGrouping = Grouping::kNone;
+  static constexpr bool kIsIndexed = false;
 
   // 1 x 4 warps: teams along K, and each team's warps along N.
   static constexpr int kTileM = 64, kTileN = 128, kTileK = 128;

@@ -309,9 +309,13 @@ def _product(resolved: Resolved) -> Function:
 
 def function_of(resolved: Resolved) -> Function:
     operation = resolved.requested.operation
-    if operation.has_epilogue and not operation.multiplies:
+    if operation.is_step:
         raise ConfigError(
-            "op=epilogue cannot be exported alone: it is only a step of a product's. Export the product, "
-            "with fusion=separate."
+            f"op={resolved.requested.op} cannot be exported alone: it is only a step of another operation. "
+            "For an epilogue, export the product with fusion=separate."
+        )
+    if resolved.requested.is_routed:
+        raise ConfigError(
+            "A kernel with a_layout=indexed or grouping=ids cannot be exported. Use offsets alone."
         )
     return (_product if operation.multiplies else _rewriting)(resolved)

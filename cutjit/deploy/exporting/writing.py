@@ -126,11 +126,8 @@ def _named(kernels: Any, taken: set[str]) -> Mapping[str, Kernel]:
                 f"export takes a Kernel, or a dict of them by name, not {quoted(kernel)}. "
                 "cutjit.get_kernel and cutjit.select give one."
             )
-        if kernel.config.is_routed or kernel.config.operation.is_step or isinstance(kernel, LayerKernels):
-            raise ConfigError(
-                f"{name} is a step of a larger call, or follows an expert layer's indices, and cannot be "
-                "exported. Export a grouped_gemm with offsets and a row-major A."
-            )
+        if isinstance(kernel, LayerKernels):
+            raise ConfigError(f"{name} is a whole expert layer, but only a single operation can be exported.")
         if not _is_name(name) or name in taken:
             fault = "the file needs that name itself" if name in taken else "it is not a plain identifier"
             raise ConfigError(f"{quoted(name)} cannot name a function: {fault}. Choose another.")
