@@ -89,11 +89,15 @@ def _gating(gating: str | None, is_pair: bool) -> str | None:
     return "pair" if is_pair else gating
 
 
-def _check_global_scales(config: KernelConfig, values: Values, weights: dict[str, Matrix]) -> None:
+def _check_rounding(config: KernelConfig, values: Values, weights: dict[str, Matrix]) -> None:
     for name, matrix in zip(GLOBAL_SCALES, (weights["gate_up"], weights["down"]), strict=True):
+        if config.quantize_a and not matrix.scale_layout:
+            raise OperandError(
+                f"quantize_a and a_format are for block-scaled weights, not for {matrix.format}."
+            )
         if (scale := values.get(name)) is None:
             continue
-        if not (config.quantize_a and has_global_scale(matrix.format)):
+        if not (config.quantize_a and has_global_scale(config.a_format or matrix.format)):
             raise OperandError(f"{name} is for quantize_a with nvfp4 weights; leave it out.")
         shapes = ((), (1,), matrix.shape[:1])
         if not is_number(scale) and (
@@ -165,7 +169,7 @@ def check(request: KernelConfig, values: Values) -> Layer:
     config = experts.checked(
         unchecked_replace(request, **stored, gating=_gating(request.gating, SECOND_OF_PAIR in values))
     )
-    _check_global_scales(config, values, weights)
+    _check_rounding(config, values, weights)
     shape = LayerShape(tokens, width, hidden, groups=count, top_k=ids.shape[1])
     return Layer(config, shape, x.device, any(tensor.requires_grad for tensor in tensors.values()))
 

@@ -133,6 +133,7 @@ def moe(
     residual: Tensor | None = None,
     expert_map: Tensor | None = None,
     quantize_a: bool | str = False,
+    a_format: str | None = None,
     a_global_scale: tuple[Factor, Factor] | None = None,
     out: Tensor | None = None,
     config: tuple[KernelLike, KernelLike] | LayerKernels | None = None,
@@ -144,6 +145,7 @@ def moe(
     `gate_up[e] @ x[t] + gate_up_bias[e]`. An e that is no expert's adds nothing.
 
     `gate_up` is [E, 2I, H], in `halves` or `interleaved`, or a pair of [E, I, H]; `down` is [E, H, I].
+    `quantize_a` and `a_format` round both products' activations, as in `gemm`.
     `config` and `a_global_scale` are pairs, with an item for each product.
 
     Raises `OperandError` or `ConfigError`, with nothing written, for a call that cannot be made.
@@ -171,7 +173,7 @@ def moe(
         **values,
         **{name: value for name, value in optional.items() if value is not None},
     }
-    request = Request("moe", None, activation, quantize_a, None, gating)
+    request = Request("moe", None, activation, quantize_a, None, gating, a_format=a_format)
     configs = _pair("config", config, "one for each product")
     if is_compiling():
         return _traced(request, configs, given)

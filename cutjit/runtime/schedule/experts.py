@@ -96,12 +96,13 @@ def checked(layer: KernelConfig) -> KernelConfig:
         )
     out_dtype = layer.out_dtype or (layer.a if layer.a in OUT_DTYPES else "bfloat16")
     defaults = {"gating": layer.gating or "halves", "out_dtype": out_dtype}
-    return unchecked_replace(layer, epilogue=activation, quantize_a=layer.quantize_a or None, **defaults)
+    quantize_a = layer.quantize_a or bool(layer.a_format) or None
+    return unchecked_replace(layer, epilogue=activation, quantize_a=quantize_a, **defaults)
 
 
 def product_fields(layer: KernelConfig) -> tuple[dict[str, Any], dict[str, Any]]:
     """What a `checked` layer's products compute. The activation is rounded once, to what the second reads."""
-    shared = {"op": "grouped_gemm", "quantize_a": layer.quantize_a}
+    shared = {"op": "grouped_gemm", "quantize_a": layer.quantize_a, "a_format": layer.a_format}
     # A float32 A is quantised by a kernel of its own, whatever the way of the first product.
     first = {
         "out_dtype": "float32" if layer.quantize_a else layer.a,

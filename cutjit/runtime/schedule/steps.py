@@ -240,7 +240,11 @@ class _Steps:
         stored, quantizer, given = self._stored, self._resolved.quantizer, self._placement.a_global_scale
         # The scale of an indexed A is that of all its rows, wherever they go.
         by_offsets, scale = stored.grouping == "offsets" and not stored.is_routed, "a_global_scale"
-        if has_global_scale(stored.rounded_format) and not given and (stored.grouping == "offsets" or not quantizer):
+        if (
+            has_global_scale(stored.rounded_format)
+            and not given
+            and (stored.grouping == "offsets" or not quantizer)
+        ):
             if by_offsets:
                 self.steps.append(MaskRows(self._held("a"), "a.grouped"))
             finder = KernelConfig(op="quantize", a=stored.a, out_dtype=stored.b, out_scale_layout="row_major")
