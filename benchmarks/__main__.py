@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks import report
+from benchmarks import blind, report
 from benchmarks.results import Lineup, Result
-from benchmarks.suites import FP4_SUITES, SUITES, Case
+from benchmarks.suites import FP4_SUITES, AnyCase
 from benchmarks.worker import Worker, call_here
 from cutjit import CutjitError, KernelConfig
 
@@ -27,34 +27,48 @@ def _config(text: str) -> dict[str, Any]:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("suites", nargs="*", help=f"of {', '.join(SUITES)}, or all; by default the first five")
+    add(
+        "suites",
+        nargs="*",
+        help=f"of {', '.join(blind.all_suites(0))}, or all; by default {', '.join(FP4_SUITES)}",
+    )
+    add("--seed", type=int, default=0, help="which shapes the blind suites draw")
     add("--match", default="", metavar="TEXT", help="only the shapes whose label holds this")
     add("--skip", action="append", default=[], metavar="NAME", help="leave out contenders named like this")
     add("--config", action="append", default=[], type=_config, metavar="JSON", help="also time this config")
     add("--tune", action="store_true", help="also time the config that tuning finds")
     add("--json", type=Path, metavar="FILE", help="write the results here too")
     add("--plot", type=Path, metavar="FILE", help="plot the sweep suite of the --json file")
+    add(
+        "--map",
+        type=Path,
+        metavar="FILE",
+        help="plot the blind suites' lead of the --json file over M and N*K",
+    )
     add("--no-run", action="store_true", help="measure nothing: for --plot or --manifest, without a GPU")
     add("--manifest", type=Path, metavar="FILE", help="write the shapes as workloads, for prewarm or tune")
     add("--build-only", action="store_true", help="compile every contender's kernels in parallel, and stop")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="how many --build-only runs at once")
     arguments = parser.parse_args()
-    arguments.suites = list(SUITES) if arguments.suites == ["all"] else arguments.suites or list(FP4_SUITES)
-    if unknown := [suite for suite in arguments.suites if suite not in SUITES]:
-        parser.error(f"{unknown[0]!r} is no suite; choose among {', '.join(SUITES)}")
+    suites = blind.all_suites(arguments.seed)
+    arguments.suites = list(suites) if arguments.suites == ["all"] else arguments.suites or list(FP4_SUITES)
+    if unknown := [suite for suite in arguments.suites if suite not in suites]:
+        parser.error(f"{unknown[0]!r} is no suite; choose among {', '.join(suites)}")
     if arguments.plot and not (arguments.json and (arguments.no_run or "sweep" in arguments.suites)):
         parser.error("--plot needs --json and the sweep suite")
+    if arguments.map and not arguments.json:
+        parser.error("--map needs --json")
     arguments.cases = {
         suite: cases
         for suite in arguments.suites
-        if (cases := [case for case in SUITES[suite] if arguments.match in case.label])
+        if (cases := [case for case in suites[suite] if arguments.match in case.label])
     }
     if not arguments.cases:
         parser.error(f"no shape's label holds {arguments.match!r}")
     return arguments
 
 
-def _measure(cases: dict[str, list[Case]], lineup: Lineup, json_path: Path | None) -> bool:
+def _measure(cases: dict[str, list[AnyCase]], lineup: Lineup, json_path: Path | None) -> bool:
     worker = Worker()
     machine = worker.call("machine")
     print(", ".join(f"{name} {value}" for name, value in machine.items()))
@@ -89,6 +103,8 @@ def main() -> int:
     passed = arguments.no_run or _measure(arguments.cases, lineup, arguments.json)
     if arguments.plot:
         report.plot_sweep(arguments.json, arguments.plot)
+    if arguments.map:
+        report.plot_map(arguments.json, arguments.map)
     return not passed
 
 

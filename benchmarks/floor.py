@@ -10,10 +10,10 @@ import torch
 
 from benchmarks import peers
 from benchmarks.contender import Contender, WrongResultError
-from benchmarks.suites import SUITES, Case
+from benchmarks.suites import SUITES, AnyCase
 from cutjit import cache
 from cutjit.cache.recipe import Recipe
-from cutjit.codegen.formats import FP8_DTYPES
+from cutjit.codegen.formats import FORMATS
 from cutjit.deploy import timing
 from cutjit.deploy.probes import Probe, ProductProbe, make_probe
 from cutjit.runtime.devices import gpu_of
@@ -42,7 +42,7 @@ def _folded(words: torch.Tensor) -> int:
     return int(words)
 
 
-def _reader(case: Case, probe: Probe, pdl: bool) -> Contender:
+def _reader(case: AnyCase, probe: Probe, pdl: bool) -> Contender:
     extents = (timing.cold_copies(probe.weight_bytes), -(-probe.weight_bytes // 512) * 128)
     copies = torch.empty(extents, dtype=torch.int32, device="cuda").random_()
 
@@ -80,6 +80,7 @@ def _best_flops_per_us(a: str) -> float:
     return max(rates)
 
 
-def arithmetic_us(case: Case) -> float:
+def arithmetic_us(case: AnyCase) -> float:
     """The time of the case's FLOPs at the best rate that cuBLAS reaches on large GEMMs in this process."""
-    return case.flops / _best_flops_per_us(case.a if case.a in FP8_DTYPES else "bfloat16")
+    is_eight_bit = FORMATS[str(case.config.a_format or case.config.a)].element_bits == 8
+    return case.flops / _best_flops_per_us("float8_e4m3fn" if is_eight_bit else "bfloat16")

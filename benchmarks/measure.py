@@ -12,9 +12,10 @@ import cutjit
 from benchmarks import floor, ours, peers
 from benchmarks.contender import Contender
 from benchmarks.results import Lineup, Result, Run
-from benchmarks.suites import Case
+from benchmarks.suites import AnyCase, Case, LayerCase
 from cutjit.deploy import timing
-from cutjit.deploy.probes import make_probe
+from cutjit.deploy.layer_probe import LayerProbe
+from cutjit.deploy.probes import Probe, make_probe
 from cutjit.deploy.tuning.plan import plan
 from cutjit.manifests.manifest import read_manifest
 from cutjit.runtime import devices
@@ -25,9 +26,22 @@ def machine() -> dict[str, str]:
     return {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "cutjit": cutjit.__version__}
 
 
-def _entrants(case: Case, lineup: Lineup) -> Iterator[tuple[Run, Callable[[], Contender]]]:
+Makers = dict[str, Callable[..., Contender]]
+"""Each takes a case and its probe."""
+
+
+def _for_layer(case: LayerCase, lineup: Lineup) -> tuple[LayerProbe, Makers, Makers]:
+    from benchmarks import expert_layers  # It needs Triton.
+
+    own: Makers = {"cutjit": expert_layers.ours}
+    for number, config in enumerate(lineup.configs, start=1):
+        own[f"config {number}"] = partial(expert_layers.ours, config=config)
+    return LayerProbe(case.config, case.shape), own, expert_layers.peers_of(case)
+
+
+def _for_product(case: Case, lineup: Lineup) -> tuple[Probe, Makers, Makers]:
     probe = make_probe(case.config, case.shape, group_rows=case.group_rows, has_global_scales=False)
-    own: dict[str, Callable[..., Contender]] = {"cutjit": ours.operation}
+    own: Makers = {"cutjit": ours.operation}
     if case.group_rows:
         own["cutjit list"] = ours.group_list
     if case.gating or any(operand.result for operand in case.config.operands):
@@ -36,10 +50,22 @@ def _entrants(case: Case, lineup: Lineup) -> Iterator[tuple[Run, Callable[[], Co
         own[f"config {number}"] = partial(ours.operation, config=config)
     if lineup.tune and case.op != "quantize":
         own["cutjit tuned"] = ours.tuned
-    for role, makers in (("ours", own), ("peer", peers.peers_of(case)), ("floor", floor.readers())):
+    return probe, own, peers.peers_of(case)
+
+
+def _entrants(case: AnyCase, lineup: Lineup) -> Iterator[tuple[Run, Callable[[], Contender]]]:
+    probe, own, others = (
+        _for_layer(case, lineup) if isinstance(case, LayerCase) else _for_product(case, lineup)
+    )
+    for role, makers in (("ours", own), ("peer", others), ("floor", floor.readers())):
         for name, make in makers.items():
             if not name.lower().startswith(lineup.skipped):
                 yield Run(name, role), partial(make, case, probe)
+
+
+def default_call(case: AnyCase) -> Contender:
+    """cutjit, with no config."""
+    return next(_entrants(case, Lineup()))[1]()
 
 
 @contextlib.contextmanager
@@ -50,7 +76,7 @@ def _noting_failure(run: Run) -> Iterator[None]:
         run.failure = f"{type(error).__name__}: {error}".strip()
 
 
-def measure(case: Case, lineup: Lineup) -> Result:
+def measure(case: AnyCase, lineup: Lineup) -> Result:
     """Raises only if the case as a whole fails, as when a kernel has broken the CUDA context."""
     runs, graphs = {}, {}
     for run, make in _entrants(case, lineup):
@@ -68,7 +94,7 @@ def measure(case: Case, lineup: Lineup) -> Result:
     return Result(case, list(runs.values()), floor.arithmetic_us(case))
 
 
-def build(cases: Sequence[Case], lineup: Lineup, jobs: int) -> list[tuple[Case, Run]]:
+def build(cases: Sequence[AnyCase], lineup: Lineup, jobs: int) -> list[tuple[AnyCase, Run]]:
     """Makes each contender's first call, `jobs` at a time, to fill the caches. Returns the failures."""
 
     def call_once(run: Run, call: timing.Call) -> None:

@@ -7,18 +7,18 @@ import argparse
 
 import torch
 
-from benchmarks import ours
-from benchmarks.suites import SUITES
-from cutjit.deploy.probes import make_probe
+from benchmarks import measure
+from benchmarks.blind import all_suites
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.once", description=__doc__)
-    parser.add_argument("suites", nargs="+", choices=SUITES)
-    for suite in parser.parse_args().suites:
-        for case in SUITES[suite]:
-            probe = make_probe(case.config, case.shape, group_rows=case.group_rows, has_global_scales=False)
-            contender = ours.operation(case, probe)
+    parser.add_argument("suites", nargs="+", choices=all_suites(0))
+    parser.add_argument("--seed", type=int, default=0, help="which shapes the blind suites draw")
+    arguments = parser.parse_args()
+    for suite in arguments.suites:
+        for case in all_suites(arguments.seed)[suite]:
+            contender = measure.default_call(case)
             contender.check()
             print(suite, case.label, contender.describe(), flush=True)
             with torch.cuda.profiler.profile():

@@ -8,6 +8,7 @@ import itertools
 import json
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -63,32 +64,40 @@ def cublas(case: Case, probe: ProductProbe) -> Contender:
     return peer(probe, _gated(case, lambda w: multiply(x, w.mT, out=out)), weights)
 
 
-def humming(case: Case, probe: ProductProbe, use_pdl: bool) -> Contender:
-    from humming.forward import humming_forward
+def humming_layer(stored: BlockScaled, *, n_multiple: int = 128, a_format: str | None = None) -> Any:
+    """Row-major FP4 weights, or a stack of them, repacked. With `a_format`, it rounds A to fp8 by rows."""
     from humming.layer import HummingLayer
-    from humming.tune import get_heuristics_config
 
-    stored = _stored(probe)
-    x = _decoded(case, probe)[0].reshape(-1, case.k)
-    # A batched GEMV is groups of one row.
-    group_rows = case.m if isinstance(case.m, tuple) else (1,) * case.batch if case.batch > 1 else ()
     with torch.device("cuda"):
         layer = HummingLayer(
             shape_n=stored.shape[-2],
-            shape_k=case.k,
+            shape_k=stored.shape[-1],
             weight_config={
                 "dtype": "float4e2m1",
                 "scale_dtype": "float8e4m3" if stored.format == "nvfp4" else "float8e8m0",
                 "group_size": BLOCK_FORMATS[stored.format].block,
             },
-            num_experts=len(group_rows) or None,
-            pad_n_to_multiple=128,
+            input_config={"dtype": "float8e4m3"} if a_format else None,
+            num_experts=stored.shape[0] if stored.ndim == 3 else None,
+            pad_n_to_multiple=n_multiple,
             pad_k_to_multiple=128,
             torch_dtype=torch.bfloat16,
         )
     scales = stored.scales.view(layer.weight_scale.dtype)
     layer.load_from_tensors({"weight": stored.data.view(torch.int32), "weight_scale": scales})
     layer.transform()
+    return layer
+
+
+def humming(case: Case, probe: ProductProbe, use_pdl: bool) -> Contender:
+    from humming.forward import humming_forward
+    from humming.tune import get_heuristics_config
+
+    stored = _stored(probe)
+    x = _decoded(case, probe)[0].reshape(-1, case.k)
+    # A batched GEMV is groups of one row.
+    group_rows = case.m if isinstance(case.m, tuple) else (1,) * case.batch if case.batch > 1 else ()
+    layer = humming_layer(stored)
 
     gemm_type = "grouped_contiguous" if group_rows else "dense"
     tuning = get_heuristics_config(layer.humming_config, shape_m=len(x), gemm_type=gemm_type)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from benchmarks.suites import Case
+from benchmarks.suites import AnyCase
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Result:
-    case: Case
+    case: AnyCase
     runs: list[Run] = field(default_factory=list)
     arithmetic_us: float = 0.0
     failure: str | None = None

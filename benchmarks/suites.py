@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from cutjit.codegen.config import KernelConfig
-from cutjit.codegen.family import Shape
+from cutjit.codegen.family import LayerShape, Shape
 from cutjit.codegen.formats import BLOCK_FORMATS
 
 
@@ -76,6 +76,42 @@ class Case:
         return self.config.to_dict() | asdict(self.shape)
 
 
+@dataclass(frozen=True)
+class LayerCase:
+    """A whole expert layer with prepared weights, from routed bf16 tokens to their weighted sum."""
+
+    note: str
+    b: str
+    experts: int
+    top_k: int
+    hidden: int
+    width: int
+    tokens: int
+    a_format: str | None = None
+
+    @property
+    def shape(self) -> LayerShape:
+        return LayerShape(self.tokens, self.width, self.hidden, groups=self.experts, top_k=self.top_k)
+
+    @property
+    def config(self) -> KernelConfig:
+        stored = {"b_layout": "row_major" if self.a_format else "prepared", "b_scale_layout": "128x4"}
+        return KernelConfig(op="moe", a="bfloat16", b=self.b, a_format=self.a_format, **stored)
+
+    @property
+    def flops(self) -> int:
+        return 6 * self.tokens * self.top_k * self.hidden * self.width
+
+    @property
+    def label(self) -> str:
+        return f"{self.tokens} tokens {self.note}"
+
+    def workload(self) -> dict[str, Any]:
+        return self.config.to_dict() | asdict(self.shape)
+
+
+AnyCase = Case | LayerCase
+
 NVFP4 = ("nvfp4", "nvfp4", "float16")
 W4A16 = ("bfloat16", "nvfp4", "bfloat16")
 MX_W4A16 = ("bfloat16", "mxfp4", "bfloat16")
@@ -124,6 +160,8 @@ _GATED_LAYERS = (
     ("Qwen3-4B", W4A16, "pair", 2048, 9728, 2560),
 )
 _PROGRAM = "h = acc + residual[m, n]; stream[m, n] = h; squares[m] = sum(h * h); out = h * gain[n]"
+_GPT_OSS, _QWEN3 = ("gpt-oss-20b", "mxfp4", 32, 4, 2880, 2880), ("Qwen3-30B-A3B", "nvfp4", 128, 8, 2048, 768)
+_TOKENS = (1, 16, 128, 1024, 8192)
 
 SUITES = {
     "gemm": [Case("gemm", *NVFP4, 128, n, k) for n, k in ((7168, 16384), (4096, 7168), (7168, 2048))],
@@ -172,5 +210,9 @@ SUITES = {
     ],
     "layers": [Case("gemm", *formats, m, n, k, note=note) for note, formats, m, n, k in _LAYERS],
     "sweep": [Case("gemm", *W4A16, 2**power, 8192, 8192, prepared=True) for power in range(14)],
+}
+LAYER_SUITES = {
+    "moe": [LayerCase(*layer, tokens) for layer in (_GPT_OSS, _QWEN3) for tokens in _TOKENS],
+    "moe8": [LayerCase(*_GPT_OSS, tokens, "fp8_rowwise") for tokens in _TOKENS],
 }
 FP4_SUITES = ("gemm", "gemv", "grouped", "quant", "w4a16")

@@ -34,7 +34,7 @@ def values_of(matrix: Matrix) -> torch.Tensor:
     return matrix.dequantize(torch.float64) if isinstance(matrix, BlockScaled) else matrix.double()
 
 
-def _encoded(
+def encoded(
     x: torch.Tensor,
     format: str,
     global_scale: GlobalScale = 1.0,
@@ -116,7 +116,7 @@ class _Source:
         magnitudes = (self.factors(*leading, -(-k // 32)) ** 2).repeat_interleave(32, dim=-1)[..., :k]
         x = self.normal(*extents) * magnitudes * max(k, 1) ** -0.25
         is_per_row = side == "b" and self.has_global_scales
-        return _encoded(
+        return encoded(
             x,
             getattr(self.config, side),
             self.factors(*leading) if is_per_row else self.global_scale,
@@ -195,7 +195,7 @@ class ProductProbe(Probe):
         weights = tuple(source.matrix("b", *batch, *groups, *rows, k) for _ in range(1 + config.takes_up))
         self.operands = [a, weights if config.takes_up else weights[0]]
         extents = (*batch, m, *columns)
-        self.out = _encoded(
+        self.out = encoded(
             source.normal(*extents),
             str(config.out_dtype),
             _GLOBAL_SCALE,
@@ -224,7 +224,7 @@ class ProductProbe(Probe):
             a = a[self.keywords["a_rows"]]
         if self._config.quantize_a:
             global_scale = self.keywords.get("a_global_scale", 1.0)
-            a = _encoded(
+            a = encoded(
                 a, str(self._config.rounded_format), global_scale, rounding=self._config.scale_rounding
             )
         return values_of(a), torch.cat([*map(values_of, b)], dim=-2) if isinstance(b, tuple) else values_of(b)
@@ -333,7 +333,7 @@ class _QuantizeProbe(Probe):
         if isinstance(x, BlockScaled):
             self._expected: Any = relaid(x, **into)
         else:
-            self._expected = _encoded(x, format, source.global_scale, rounding=config.scale_rounding, **into)
+            self._expected = encoded(x, format, source.global_scale, rounding=config.scale_rounding, **into)
             if has_global_scale(format):
                 self.keywords["global_scale"] = source.global_scale
         self.out = _cloned(self._expected)

@@ -8,6 +8,8 @@ from expert_layers import CLAMPED, check, random_layer, random_routing, with_bia
 from reference import random_operand, random_tensor
 
 import cutjit
+from cutjit.codegen.family import LayerShape
+from cutjit.deploy.layer_probe import LayerProbe
 
 ON_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -156,6 +158,16 @@ def test_a_grouped_product_gathers_the_rows_that_a_rows_names(way):
     )
     result = cutjit.grouped_gemm(a, b, offsets=offsets, a_rows=rows, config=pinned(way)["config"][0])
     reference.assert_matches(result, reference.grouped_gemm(a[[4, 0, 0, 4, 0, 1, 3]], b, offsets))
+
+
+def test_the_probe_passes_a_right_layer_and_fails_one_that_drops_a_slot():
+    config = cutjit.KernelConfig(a="bfloat16", b="nvfp4")
+    probe = LayerProbe(config, LayerShape(12, WIDTH, HIDDEN, groups=6, top_k=4), reference.DEVICE)
+    ids, weights = probe.routing
+    assert probe.fault(cutjit.moe(probe.x, *probe.weights, ids, weights, **pinned("portable"))) is None
+    ids = ids.clone()
+    ids[5, 3] = -1
+    assert probe.fault(cutjit.moe(probe.x, *probe.weights, ids, weights, **pinned("portable")))
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=needs_gpu)])
