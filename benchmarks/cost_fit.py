@@ -1,4 +1,4 @@
-"""Fits the cost models of `hopper_fp4` and `portable` to `benchmarks.cost_sweep`'s timings.
+"""Fits the cost models of `hopper_fp4`, `portable` and `sm80_dense` to `benchmarks.cost_sweep`'s timings.
 
 It prints their constants, and how much slower the config that they rank first is than the best one timed.
 Needs no GPU.
@@ -21,10 +21,11 @@ from benchmarks.cost_sweep import GPU, settings_of
 from benchmarks.suites import Case
 from cutjit.codegen.families.hopper_fp4 import cost as hopper_cost
 from cutjit.codegen.families.portable import cost as portable_cost
+from cutjit.codegen.families.sm80_dense import cost as dense_cost
 
-TIMINGS = Path(__file__).with_name("h100_timings.jsonl")
+TIMINGS = sorted(Path(__file__).parent.glob("h100_*.jsonl"))
 
-_MODELS = {"hopper_fp4": hopper_cost, "portable": portable_cost}
+_MODELS = {"hopper_fp4": hopper_cost, "portable": portable_cost, "sm80_dense": dense_cost}
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,9 @@ def fit(timings: Sequence[Timing], start: Any) -> Any:
         return [timing.error(costs) * (timing.best_us / timing.us) ** 2 for timing in timings]
 
     logarithms = [math.log(value) for value in dataclasses.astuple(start)]
-    return costs_of(least_squares(residuals, logarithms, ftol=1e-3).x)
+    # A constant that the timings say little about stays within a factor of e^3.
+    bounds = [each - 3 for each in logarithms], [each + 3 for each in logarithms]
+    return costs_of(least_squares(residuals, logarithms, bounds=bounds, ftol=1e-3).x)
 
 
 def _regret(contest: Sequence[Timing], costs: Mapping[str, Any]) -> float:
@@ -87,11 +90,17 @@ def _regret(contest: Sequence[Timing], costs: Mapping[str, Any]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cost_fit", description=__doc__)
-    parser.add_argument("timings", type=Path, nargs="?", default=TIMINGS, help="the sweep's output")
-    contests = read(parser.parse_args().timings)
-    present, fitted = {family: model.COSTS for family, model in _MODELS.items()}, {}
-    for family, model in _MODELS.items():
-        timings = [timing for contest in contests for timing in contest if timing.family == family]
+    parser.add_argument("timings", type=Path, nargs="*", default=TIMINGS, help="the sweeps' outputs")
+    parser.add_argument("--family", action="append", choices=_MODELS, help="fit only this; may be repeated")
+    options = parser.parse_args()
+    contests = [contest for path in options.timings for contest in read(path)]
+    present = {family: model.COSTS for family, model in _MODELS.items()}
+    fitted = dict(present)
+    for family in options.family or _MODELS:
+        model = _MODELS[family]
+        if not (timings := [timing for contest in contests for timing in contest if timing.family == family]):
+            print(f"# {model.__name__}: no timings")
+            continue
         costs = fitted[family] = fit(timings, model.COSTS)
         spread = math.sqrt(statistics.fmean(timing.error(costs) ** 2 for timing in timings))
         print(f"# {model.__name__}: error {spread:.1%} over {len(timings)} timings")

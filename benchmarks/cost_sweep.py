@@ -1,6 +1,7 @@
 """Times many Hopper FP4 configs on many shapes, as data for `benchmarks.cost_fit`.
 
 Each line of the output is one shape, with the microseconds of each config. Every result is checked first.
+With --mma-sync it times `portable` above 64 tokens and `sm80_dense` instead, which is much shorter.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from typing import Any
 import cutjit
 from benchmarks.suites import FP4_SUITES, MX_W4A16, NVFP4, SUITES, W4A16, Case
 from cutjit.codegen.gpus import GPUS
+from cutjit.codegen.shortlist import shortlist
 from cutjit.runtime.builds import build_all
 from cutjit.runtime.schedule import selection
 
@@ -56,6 +58,17 @@ _WIDE = (
 _GROUPED = (
     "16x128 s1 4, 16x128 k 4, 32x128 s1 5, 32x128 k 5, 32x192 s1 5, 64x128 s1 5, 64x128 k 5, 64x192 s1 5, "
     "96x256 s1 4, 128x128 s1 5, 128x128 k 5, 128x192 s1 4, 128x256 s1 4, 128x256 k 4"
+)
+_MANY_ROWS = (96, 128, 256, 512, 1024, 4096)
+# The shortlist's tiles for many tokens, and their neighbours.
+_TALL_PORTABLE = (
+    ("mma_32", "32x64x512"),
+    ("mma_32", "32x128x128"),
+    ("mma_32", "64x128x128"),
+    ("mma_32", "64x128x256"),
+    ("mma_32", "64x256x128"),
+    ("mma_64", "32x256x256"),
+    ("mma_16", "128x128x128"),
 )
 _OTHER_FAMILIES_BEST = 3
 _MOST_BLOCKS_OF_A_SPLIT = 3 * GPU.sm_count
@@ -114,19 +127,46 @@ def _contenders(case: Case) -> dict[str, cutjit.Kernel]:
     return kernels
 
 
+def _mma_sync_cases() -> Iterator[Case]:
+    """Each layer meets half of the values of M, and the kinds of operands take turns."""
+    pairs = itertools.product(enumerate(_LAYERS[1:12:2]), enumerate(_MANY_ROWS))
+    shapes = [(m, n, k) for (i, (n, k)), (j, m) in pairs if (i + j) % 2 == 0]
+    for number, shape in enumerate(shapes):
+        yield Case("gemm", *W4A16, *shape)
+        yield Case("gemm", *(NVFP4, MX_W4A16)[number % 2], *shape)
+    for (n, k), m in itertools.product(_LAYERS[3:12:4], (16, 64, 256, 1024, 4096)):
+        yield Case("gemm", "bfloat16", "bfloat16", "bfloat16", m, n, k)
+
+
+def _mma_sync_contenders(case: Case) -> dict[str, cutjit.Kernel]:
+    if case.b == "bfloat16":
+        family = shortlist(case.config.replace(schedule="multistage", arch=GPU.arch))
+        kernels = [cutjit.Kernel(each) for each in family if case.shape.m < 1024 or each.config.split_k == 1]
+    else:
+        kernels = [
+            cutjit.get_kernel(case.config, schedule=schedule, tile=tile, arch=GPU.arch)
+            for schedule, tile in _TALL_PORTABLE
+        ]
+    return {kernel.config.to_json(): kernel for kernel in kernels}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cost_sweep", description=__doc__)
     parser.add_argument("output", type=Path, help="the file to write, as JSON lines")
-    output = parser.parse_args().output
+    parser.add_argument("--mma-sync", action="store_true", help="time `portable` and `sm80_dense`")
+    options = parser.parse_args()
 
     import torch
 
     from cutjit.deploy import timing
     from cutjit.deploy.probes import make_probe
 
-    contests = {case: _contenders(case) for case in _cases()}
+    if options.mma_sync:
+        contests = {case: _mma_sync_contenders(case) for case in _mma_sync_cases()}
+    else:
+        contests = {case: _contenders(case) for case in _cases()}
     build_all(kernel for kernels in contests.values() for kernel in kernels.values())
-    with output.open("w") as file:
+    with options.output.open("w") as file:
         for case, kernels in contests.items():
             probe = make_probe(case.config, case.shape, group_rows=case.group_rows, has_global_scales=False)
             for name, kernel in kernels.items():
