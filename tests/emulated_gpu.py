@@ -165,6 +165,27 @@ def _tokens(config, problem, arguments, needs, fields):
     return a[:, _indices(fields, 2).clamp(0, height - 1)]
 
 
+def _decode(resolved, problem, arguments):
+    """The decode family, which fills what it may leave out with NaN. Its factors are never all 1."""
+    config, (m, groups, k, batch) = resolved.config, problem[:4]
+    x = _operand(config, "a", problem, arguments, batch, resolved.family.alignment(resolved.config))
+    factors = torch.ones(batch, m)
+    if config.a == "fp8_rowwise":
+        factors = x.scales[..., 0] / 2
+        x = 2 * x.data.view(torch.float8_e4m3fn).double()
+    elif arguments.d:
+        factors *= x.global_scale / 2
+        x = 2 * reference.decode(x.with_tensors(x.data, x.scales, 1.0))
+    dtype = getattr(torch, config.out_dtype)
+    numbers = _view(arguments.b_data, dtype, (batch, m, k), (*problem.b.data[::-1], 2), 16).copy_(x)
+    if arguments.d:
+        _view(arguments.d, torch.float32, (batch, m), problem.d[::-1]).copy_(factors)
+    if arguments.offsets:
+        ends = _view(arguments.offsets, torch.int32, (groups or batch,), (4,))
+        unread = (0, slice(int(ends[-1]), None)) if groups else ends.diff(prepend=ends.new_zeros(1)) <= 0
+        numbers[unread] = torch.nan
+
+
 def _multiplied(resolved, problem, arguments, up_fields):
     config, needs = resolved.config, resolved.family.alignment(resolved.config)
     m, n, k, batch = problem[:4]
@@ -267,6 +288,8 @@ class EmulatedGpu:
             if resolved.config.op == "route":
                 with torch.no_grad():
                     return _route(resolved, *calls[0])
+            if resolved.config.op == "decode":
+                return _decode(resolved, *calls[0][:2])
             busy = [call for call in calls if call[0].m * call[0].n * call[0].batch]
             assert busy
             if resolved.config.op != "epilogue":

@@ -16,7 +16,7 @@ def _weights(format, *shape, by_row=False, **layouts):
     if format == "nvfp4":
         factors = (random_tensor("float32", *shape[: 1 + by_row]).abs() + 0.5) * shape[-1] ** -0.5
         return random_operand(format, *shape, global_scale=factors, **layouts)
-    if format in reference.BLOCKS:
+    if format in reference.BLOCKS | reference.FP8_BLOCKS:
         return random_operand(format, *shape, **layouts)
     return random_tensor(format, *shape) * shape[-1] ** -0.5
 

@@ -6,9 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
+from cutjit.cli.cache import mebibytes
 from cutjit.cli.config_options import with_config_options
 from cutjit.cli.output import JsonOption, print_json, print_table, say
 from cutjit.cli.shape_options import BatchOption, GroupsOption, TopKOption, read_extents
+from cutjit.codegen import shortlist
 from cutjit.codegen.config import FIELDS, HOW_FIELDS, KernelConfig
 from cutjit.codegen.family import LayerShape, Shape
 from cutjit.codegen.gpus import Gpu
@@ -89,11 +91,13 @@ def _show_ranking(config: KernelConfig, shape: Shape, gpu: Gpu, as_json: bool) -
         )
         for candidate in ordered
     ]
-    refused = selection.refusals(config.replace(arch=gpu.arch), shape)
+    refused = selection.refusals(config, shape, gpu)
+    decoded_bytes = shortlist.decoded_bytes(chosen.resolved, shape)
     if as_json:
         print_json(
             {
                 "gpu": gpu.name,
+                "decoded_bytes": decoded_bytes,
                 "steps": [_step_report(step) for step in chosen.steps],
                 "ranking": [{"config": each.to_dict(), **notes} for each, notes in rows],
                 "refused": [{"config": each.to_dict(), "reason": why} for each, why in refused],
@@ -104,6 +108,8 @@ def _show_ranking(config: KernelConfig, shape: Shape, gpu: Gpu, as_json: bool) -
     _print_configs(rows)
     say("\nThe steps of a call:")
     _print_steps(chosen.steps)
+    if decoded_bytes:
+        say(f"The decoded operands take up to {mebibytes(decoded_bytes)} during the call.")
     if refused:
         say("\nCannot compute this shape:")
         _print_configs([(each, {"reason": why}) for each, why in refused])

@@ -17,12 +17,14 @@ from cutjit.cache.build import miss
 from cutjit.cache.storage import store
 from cutjit.cache.tools import cutlass, toolchain
 from cutjit.cli.cache import mebibytes
-from cutjit.cli.output import JsonOption, counted, print_json, print_table
+from cutjit.cli.output import JsonOption, counted, print_json, print_table, warn
 from cutjit.codegen.gpus import ARCHS
 from cutjit.errors import ConfigError, CutjitError, ToolchainError
 
 Status = Literal["ok", "note", "fault"]
 Finding = tuple[Status, str]
+
+_REPORT = Path("cutjit-selftest.md")
 
 
 @dataclass(frozen=True)
@@ -139,31 +141,54 @@ def _checks() -> Iterator[Check]:
         yield _check("remote", _remote)
 
 
-def _selftest(checks: list[Check]) -> Iterator[Check]:
+def _selftest(checks: list[Check], report: Path) -> Iterator[Check]:
     if next(check.status for check in checks if check.name == "GPU") != "ok":
         yield Check("selftest", "fault", "It needs a GPU. Run it where `nvidia-smi` shows one.")
         return
-    from cutjit.deploy import selftest
+    from cutjit.deploy import cells, selftest
 
-    for verdict in selftest.check_families():
+    warn("Building and running the self-test's kernels. With an empty cache, that takes minutes.")
+    verdicts = selftest.check_families()
+    for verdict in verdicts:
         name, config = f"selftest {verdict.family}", miss.describe(verdict.config.to_dict())
         if verdict.failure:
             yield Check(name, "fault", f"failed: {config}: {verdict.failure}")
         else:
             yield Check(name, "ok", f"passed: {config}")
+    measured = list(cells.check_cells())
+    for cell in measured:
+        if cell.failure:
+            yield Check("selftest product", "fault", f"failed: {cell.name}, by {cell.route}: {cell.failure}")
+        else:
+            times = f"{cell.time_us:.1f} us, against {cell.torch_us:.1f} for torch in 16 bits"
+            yield Check("selftest product", "ok", f"passed: {cell.name}, by {cell.route}: {times}")
+    nvcc = _check("nvcc", lambda: ("ok", toolchain.find_toolkit().version))
+    text = selftest.report(verdicts, measured, nvcc.detail if nvcc.status == "ok" else "none")
+    try:
+        report.write_text(text, encoding="utf-8")
+        yield Check("selftest report", "ok", f"{report}, which can be attached to an issue")
+    except OSError as error:
+        yield Check("selftest report", "note", f"not written: {error}. Name another file with --report.")
 
 
 def doctor(
     selftest: Annotated[
         bool,
-        typer.Option("--selftest", help="Also run every family that suits this GPU against the reference."),
+        typer.Option(
+            "--selftest", help="Also check every family and pair of formats on this GPU, and time them."
+        ),
     ] = False,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE", help=f"Where the self-test reports. Default: {_REPORT}.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Check the toolchain, the headers, the GPU and the cache. Exits with 1 if there is a fault."""
+    if report and not selftest:
+        raise ConfigError("--report names the self-test's file, so it needs --selftest.")
     checks = list(_checks())
     if selftest:
-        checks += list(_selftest(checks))
+        checks += list(_selftest(checks, report or _REPORT))
     is_sound = all(check.status != "fault" for check in checks)
     if as_json:
         print_json({"ok": is_sound, "checks": [dataclasses.asdict(check) for check in checks]})

@@ -50,12 +50,15 @@ _READERS: dict[str, spelling.Reader] = {
     "epilogue_tile": spelling.sides_of_result,
     "swap_ab": spelling.truth,
     "fusion": spelling.one_of(("fused", "separate")),
+    "decoding": spelling.one_of(("fused", "separate")),
     "nvcc_flags": spelling.flags,
 }
 FIELDS = tuple(_READERS)
+STEP_FIELDS = ("fusion", "decoding")
+"""Each says whether some work is the product's own, or a step apart. Families never see them."""
 HOW_FIELDS = (
     *("schedule", "tile", "cluster", "split_k", "tile_scheduler", "stages", "raster", "swizzle"),
-    *("epilogue_schedule", "epilogue_tile", "swap_ab", "fusion"),
+    *("epilogue_schedule", "epilogue_tile", "swap_ab", *STEP_FIELDS),
 )
 """The fields that change a kernel's speed and not its meaning. Each takes `auto`, as if left out."""
 
@@ -99,6 +102,7 @@ class KernelConfig:
     epilogue_tile: tuple[int, int] | None = None
     swap_ab: bool | None = None
     fusion: str | None = None
+    decoding: str | None = None
     nvcc_flags: tuple[str, ...] | None = None
 
     def __init__(self, /, **fields: Any) -> None:

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from cutjit.codegen.config import FIELDS, HOW_FIELDS, KernelConfig, unchecked_replace
+from cutjit.codegen.decoding import Decoding
 from cutjit.codegen.epilogue import configs
 from cutjit.codegen.family import Family, Legal, all_families
 from cutjit.codegen.formats import BLOCK_FORMATS, FORMATS
 from cutjit.codegen.gpus import ARCHS
-from cutjit.codegen.lowering import Lowering, View, lift, lowerings
+from cutjit.codegen.lowering import Lowering, View, is_open, lift, lowerings
 from cutjit.codegen.spelling import shown
 from cutjit.errors import ConfigError
 
@@ -55,15 +56,28 @@ class Resolved:
     """The kernel that applies the epilogue to the float32 sums, if that is separate."""
     encoder: Resolved | None = None
     """The kernel that quantises a float32 result."""
+    decoding: Decoding | None = None
+    """With complete decoders, if the product is a dense one of operands that are decoded first."""
+
+    @functools.cached_property
+    def decoders(self) -> dict[str, Resolved]:
+        """Of `a` and `b`, for each that has one."""
+        sides = {"a": self.decoding.a, "b": self.decoding.b} if self.decoding else {}
+        return {side: resolve(config) for side, config in sides.items() if config}
 
     @property
     def helpers(self) -> tuple[Resolved, ...]:
-        return tuple(filter(None, (self.quantizer, self.finisher, self.encoder)))
+        decoders = dict.fromkeys(self.decoders.values())
+        return tuple(filter(None, (self.quantizer, *decoders, self.finisher, self.encoder)))
 
     @functools.cached_property
     def product(self) -> Resolved:
         """The kernel without its helpers."""
-        return replace(self, quantizer=None, finisher=None, encoder=None) if self.helpers else self
+        return (
+            Resolved(self.config, self.family, self.view, own_source=self.own_source)
+            if self.helpers
+            else self
+        )
 
     @functools.cached_property
     def library(self) -> Resolved:
@@ -83,7 +97,9 @@ class Resolved:
     @functools.cached_property
     def requested(self) -> KernelConfig:
         """The config as the user sees it, which resolves to this again."""
-        config = lift(self.config, self.view, self.quantizer.config if self.quantizer else None)
+        config = lift(
+            self.config, self.view, self.decoding, self.quantizer.config if self.quantizer else None
+        )
         if self.finisher:
             config = configs.with_finisher(config, self.finisher.config)
         return configs.with_encoder(config, self.encoder.config) if self.encoder else config
@@ -200,7 +216,27 @@ def _routes(config: KernelConfig, unnamed_views: bool) -> list[tuple[Family, Low
     ]
     if not found and config.operation.has_vectors and not unnamed_views:
         return _routes(config, unnamed_views=True)
-    return sorted(found, key=lambda route: -route[0].priority)
+    direct = [route for route in found if not route[1].decoding]
+    # Beside kernels that read the operands as they are, only selection weighs decoding them, and for no gemv.
+    if direct and not (unnamed_views and is_open(config) and config.operation.has_n):
+        found = direct
+    return sorted(found, key=lambda route: (bool(route[1].decoding), -route[0].priority))
+
+
+def needs_decoding(config: KernelConfig) -> bool:
+    """Whether no kernel reads the operands as they are, or the config rules those out."""
+    return all(way.decoding for _, way in _routes(config, unnamed_views=True))
+
+
+def _check_decoding(config: KernelConfig) -> None:
+    """Raises `ConfigError` if kernels compute the config, but none with the `decoding` that it gives."""
+    if config.decoding and _routes(unchecked_replace(config, decoding=None), unnamed_views=True):
+        operands = f"a={config.a} and b={config.b}"
+        rule = f"no kernel for {config.arch} reads {operands} as they are"
+        if config.decoding == "separate":
+            rule = f"{operands} have no exact decoding to one 16-bit type, or need none"
+        if not _routes(config, unnamed_views=True):
+            raise ConfigError(f"decoding={config.decoding} is refused: {rule}. Leave it out.")
 
 
 def _check_view_is_named(config: KernelConfig) -> None:
@@ -247,6 +283,7 @@ def routes(config: KernelConfig, *, unnamed_views: bool = False) -> list[tuple[F
         raise ConfigError(f"op={config.op} has no b; name the result's format in out_dtype.")
     if found := _routes(config, unnamed_views):
         return found
+    _check_decoding(config)
     _check_view_is_named(config)
     elsewhere = [arch for arch in ARCHS if _routes(unchecked_replace(config, arch=arch), unnamed_views)]
     operands = f"a={config.a}" + (f", b={config.b}" if config.b else "")
@@ -257,15 +294,17 @@ def routes(config: KernelConfig, *, unnamed_views: bool = False) -> list[tuple[F
 
 
 def _resolved(complete: KernelConfig, family: Family, way: Lowering) -> Resolved:
-    quantizer = way.quantizer
+    quantizer, decoding = way.quantizer, way.decoding
+    if decoding:
+        a, b = (resolve(each).config if each else None for each in (decoding.a, decoding.b))
+        decoding = replace(decoding, a=a, b=b)
     if quantizer:
-        quantizer = unchecked_replace(
-            quantizer, out_scale_layout=lift(complete, way.view, None).a_scale_layout
-        )
+        read = lift(complete, way.view, decoding, None)
+        quantizer = unchecked_replace(quantizer, out_scale_layout=read.a_scale_layout)
     first, finisher, encoder = (
         resolve(each) if each else None for each in (quantizer, way.finisher, way.encoder)
     )
-    return Resolved(complete, family, way.view, first, finisher=finisher, encoder=encoder)
+    return Resolved(complete, family, way.view, first, finisher=finisher, encoder=encoder, decoding=decoding)
 
 
 def completions(config: KernelConfig, swept: Sequence[str] = SWEPT_FIELDS) -> Iterator[Resolved]:

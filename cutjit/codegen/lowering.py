@@ -3,6 +3,7 @@
 A family knows `quantize_a` only as false or `fused`, and only its own `op`. A separate quantisation is a
 second kernel in front of a block-scaled product, and a product with one row or column is both a gemm and a
 gemv. An epilogue that is not fused, and the quantisation of a result, are kernels behind a float32 product.
+Narrow operands that a family cannot read are decoded in front of a dense one.
 Lowering turns a user's config into the family's; lifting turns the completed config back.
 """
 
@@ -13,8 +14,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cutjit.codegen import epilogue
-from cutjit.codegen.config import HOW_FIELDS, KernelConfig, unchecked_replace
+from cutjit.codegen import decoding, epilogue
+from cutjit.codegen.config import HOW_FIELDS, STEP_FIELDS, KernelConfig, unchecked_replace
+from cutjit.codegen.decoding import Decoding
 from cutjit.codegen.epilogue import configs
 from cutjit.codegen.family import Shape, float_outputs
 from cutjit.codegen.formats import BLOCK_FORMATS, suited_to
@@ -70,6 +72,8 @@ class View:
     def suits(self, config: KernelConfig) -> bool:
         if config.gating:
             return False
+        if self.op == "gemv" and config.b in BLOCK_FORMATS and BLOCK_FORMATS[config.b].block_rows > 1:
+            return False  # The vectors of a batch would share their scales.
         if self.is_transposed:
             return not config.quantize_a
         # Untransposed, a gemm's bias has one element and a gemv's has M.
@@ -114,6 +118,7 @@ class Lowering:
     encoder: KernelConfig | None = None
     unless_fused: KernelConfig | None = None
     """If it is set, the way is only for families that cannot fuse this config's epilogue."""
+    decoding: Decoding | None = None
 
 
 def _ways_to_quantize(config: KernelConfig) -> Iterator[Lowering]:
@@ -141,15 +146,28 @@ def _ways_to_quantize(config: KernelConfig) -> Iterator[Lowering]:
         yield Lowering(product, quantizer=quantizer)
 
 
+def _ways_to_decode(config: KernelConfig) -> Iterator[Lowering]:
+    for way in _ways_to_quantize(unchecked_replace(config, decoding=None)):
+        if config.decoding != "separate":
+            yield way
+        if config.decoding != "fused" and (dense := decoding.lowered(way.config)):
+            yield replace(way, config=dense[0], decoding=dense[1])
+
+
 def _ways_to_multiply(config: KernelConfig, tries_views: bool) -> Iterator[Lowering]:
     views = [view for view in VIEWS if view.op == config.op]
     named = [view for view in views if (config.schedule or "").startswith(view.prefix)]
-    for way in _ways_to_quantize(config):
+    for way in _ways_to_decode(config):
         usable = [view for view in named or (views if tries_views else ()) if view.suits(way.config)]
         if not (named and usable):
             yield way
         for view in usable:
-            yield Lowering(view.lower(way.config), view, way.quantizer)
+            yield replace(way, config=view.lower(way.config), view=view)
+
+
+def is_open(config: KernelConfig) -> bool:
+    """Whether it leaves open how the product's own kernel computes."""
+    return all(getattr(config, name) is None for name in HOW_FIELDS if name not in STEP_FIELDS)
 
 
 def lowerings(config: KernelConfig, *, unnamed_views: bool) -> Iterator[Lowering]:
@@ -164,22 +182,27 @@ def lowerings(config: KernelConfig, *, unnamed_views: bool) -> Iterator[Lowering
     # The default follows the user's A, which is not always the family's.
     config = unchecked_replace(config, out_dtype=config.out_dtype or float_outputs(config).values[0])
     fusion, config, encoder = config.fusion, unchecked_replace(configs.checked(config), fusion=None), None
-    is_open = all(getattr(config, name) is None for name in HOW_FIELDS)
-    tries_views = unnamed_views and is_open
+    tries_views = unnamed_views and is_open(config)
     if configs.is_encoded(config):
         config, encoder = configs.without_encoder(config)
-    if fusion != "separate":
-        yield from (replace(way, encoder=encoder) for way in _ways_to_multiply(config, tries_views))
-    if fusion == "separate" or (is_open and not fusion):
+    fused = [] if fusion == "separate" else list(_ways_to_multiply(config, tries_views))
+    yield from (replace(way, encoder=encoder) for way in fused)
+    if fusion == "separate" or (is_open(config) and not fusion):
         product, finisher = configs.without_finisher(config)
         for way in _ways_to_multiply(product, tries_views and not config.gating):
-            yield replace(way, finisher=finisher, encoder=encoder, unless_fused=None if fusion else config)
+            # A program at the language's limits has no room for the factors of decoded operands.
+            has_twin = any(bool(each.decoding) == bool(way.decoding) for each in fused)
+            yield replace(way, finisher=finisher, encoder=encoder, unless_fused=config if has_twin else None)
 
 
-def lift(config: KernelConfig, view: View | None, quantizer: KernelConfig | None) -> KernelConfig:
+def lift(
+    config: KernelConfig, view: View | None, decoded: Decoding | None, quantizer: KernelConfig | None
+) -> KernelConfig:
     """The user's complete config of a product, given the complete ones that it was lowered to."""
     if view:
         config = view.lift(config)
+    if decoded:
+        config = decoded.lift(config)
     if quantizer:
         config = unchecked_replace(
             config,

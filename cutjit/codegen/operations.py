@@ -47,6 +47,9 @@ OPERATIONS = {
     ),
     "epilogue": Operation("the float32 sums of a product", multiplies=False, is_step=True),
     "route": Operation("an expert layer's routing", multiplies=False, has_epilogue=False, is_step=True),
+    "decode": Operation(
+        "a product's operand", multiplies=False, has_epilogue=False, has_n=False, is_step=True
+    ),
 }
 
 

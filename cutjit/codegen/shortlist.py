@@ -5,8 +5,10 @@ import functools
 import itertools
 from collections.abc import Iterator
 
+from cutjit.codegen import decoding
 from cutjit.codegen.config import KernelConfig, unchecked_replace
 from cutjit.codegen.family import Alignment, Estimator, Family, Shape
+from cutjit.codegen.formats import DATA_LAYOUTS
 from cutjit.codegen.gpus import Gpu
 from cutjit.codegen.legality import Resolved, resolve, resolve_in, routes
 from cutjit.codegen.lowering import Lowering
@@ -23,7 +25,15 @@ def _with_layouts_opened(config: KernelConfig) -> Iterator[KernelConfig]:
             yield unchecked_replace(config, **dict.fromkeys(opened))
 
 
+def _by_rows(decoder: KernelConfig | None) -> KernelConfig | None:
+    return decoder if not decoder or decoder.a_layout in DATA_LAYOUTS else decoder.replace(a_layout=None)
+
+
 def _shortlist_of(family: Family, way: Lowering) -> list[Resolved]:
+    if decoded := way.decoding:
+        # A decoder reads every packed layout. Plain operands in any other are copied first.
+        decoded = dataclasses.replace(decoded, a=_by_rows(decoded.a), b=_by_rows(decoded.b))
+        way = dataclasses.replace(way, decoding=decoded)
     if way.quantizer:
         # A quantiser reads only rows, so any other A is copied first.
         way = dataclasses.replace(way, quantizer=unchecked_replace(way.quantizer, a_layout=None))
@@ -67,6 +77,34 @@ def _result_shape(resolved: Resolved, shape: Shape) -> Shape:
     )
 
 
+def _decoded(resolved: Resolved, shape: Shape) -> Iterator[tuple[str, Resolved, Shape]]:
+    """Each operand that is decoded, its decoder, and its extents as that sees them."""
+    if resolved.decoding:
+        matrices = dict(zip("ab", decoding.matrices(resolved.requested, shape), strict=True))
+        yield from ((side, decoder, matrices[side]) for side, decoder in resolved.decoders.items())
+
+
+def decoded_bytes(resolved: Resolved, shape: Shape) -> int:
+    """The most temporary memory that a call's decoded operands take."""
+    return sum(decoding.decoded_bytes(matrix) for _, _, matrix in _decoded(resolved, shape))
+
+
+def _decoding_estimator(resolved: Resolved, gpu: Gpu) -> Estimator:
+    config = resolved.requested
+    decoders = {side: estimator(each, gpu) for side, each in resolved.decoders.items()}
+
+    def estimate_us(shape: Shape) -> float:
+        # Only groups that have rows are decoded. Each group of a list has launches of its own.
+        shape = dataclasses.replace(shape, groups=max(min(shape.groups, shape.m), 1))
+        launches = shape.groups if config.grouping == "list" else 1
+        return sum(
+            decoders[side](matrix) + (launches - 1) * decoders[side](Shape(0, 1, 0))
+            for side, _, matrix in _decoded(resolved, shape)
+        )
+
+    return estimate_us
+
+
 def refusal(resolved: Resolved, shape: Shape) -> str | None:
     """Why a kernel cannot compute a shape, which is in the user's axes."""
     view, quantizer, encoder = resolved.view, resolved.quantizer, resolved.encoder
@@ -75,6 +113,9 @@ def refusal(resolved: Resolved, shape: Shape) -> str | None:
         return f"{view.unit_extent.upper()}={extent}, but schedule={resolved.requested.schedule} needs 1"
     if quantizer and (why := refusal(quantizer, shape)):
         return why
+    for side, decoder, matrix in _decoded(resolved, shape):
+        if why := refusal(decoder, matrix):
+            return why if side == "a" else why.replace("M=", "2N=" if matrix.m > shape.n else "N=")
     if encoder and (why := refusal(encoder, _result_shape(resolved, shape))):
         return f"the result's {resolved.requested.operation.outputs_axis.upper()}{why.removeprefix('K')}"
     why = resolved.family.refusal(resolved.config, own_shape)
@@ -93,6 +134,8 @@ def estimator(resolved: Resolved, gpu: Gpu) -> Estimator:
         return own
     launches = 2 if resolved.finisher and resolved.finisher.config.gating == "pair" else 1
     helpers = [estimator(each, gpu) for each in (resolved.quantizer, resolved.finisher) if each]
+    if resolved.decoding:
+        helpers.append(_decoding_estimator(resolved, gpu))
     if resolved.encoder:
         encoding = estimator(resolved.encoder, gpu)
         helpers.append(lambda shape: encoding(_result_shape(resolved, shape)))
@@ -103,5 +146,11 @@ def alignment(resolved: Resolved) -> Alignment:
     """What a kernel needs of its operands, by the user's names for them."""
     needs = resolved.family.alignment(resolved.config)
     if resolved.view and resolved.view.is_transposed:
-        return dataclasses.replace(needs, a_bytes=needs.b_bytes, b_bytes=needs.a_bytes)
+        needs = dataclasses.replace(needs, a_bytes=needs.b_bytes, b_bytes=needs.a_bytes)
+    for side, decoder in resolved.decoders.items():
+        own = alignment(decoder)
+        a_bytes, b_bytes = (own.a_bytes, needs.b_bytes) if side == "a" else (needs.a_bytes, own.a_bytes)
+        needs = Alignment(
+            a_bytes, b_bytes, needs.out_bytes, own.swizzled_scale_bytes, False, needs.writes_past_rows
+        )
     return needs

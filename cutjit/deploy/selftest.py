@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
+
+import cutjit
+from cutjit.cache.tools import cutlass
 from cutjit.codegen import shortlist
 from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.family import Family, Shape, all_families
 from cutjit.codegen.formats import BLOCK_FORMATS, DATA_LAYOUTS
 from cutjit.codegen.legality import Resolved, completions
+from cutjit.codegen.render import render_text
+from cutjit.deploy.cells import Cell
 from cutjit.deploy.probes import make_probe
 from cutjit.errors import ConfigError, CutjitError, LaunchError
 from cutjit.runtime import devices
@@ -71,19 +77,24 @@ def check(config: ConfigLike, shape: Shape | None = None) -> None:
         raise LaunchError(f"{kernel} gave a wrong result for {shape}: {fault}.")
 
 
+def part_built_by(family: Family, resolved: Resolved) -> Resolved | None:
+    """A kernel itself, or one of its helpers."""
+    return next((each for each in (resolved, *resolved.helpers) if each.family is family), None)
+
+
 def samples_of(family: Family, arch: str) -> Iterator[Resolved]:
     """A family's samples as that family builds them, even where another would be preferred."""
     for sample in family.samples(arch):
         ways = completions(sample.replace(arch=arch), ())
-        yield next(each for each in ways if (each.finisher or each).family is family)
+        yield next(each for each in ways if part_built_by(family, each))
 
 
-def _one_for_each_op(family: Family, arch: str) -> list[Kernel]:
+def _one_for_each_op(family: Family, arch: str) -> list[tuple[str, Kernel]]:
     first: dict[str | None, Resolved] = {}
     for resolved in samples_of(family, arch):
         if not resolved.requested.operation.is_step:
             first.setdefault(resolved.config.op, resolved)
-    return [Kernel(resolved) for resolved in first.values()]
+    return [(family.name, Kernel(resolved)) for resolved in first.values()]
 
 
 def check_families(jobs: int | None = None) -> list[Verdict]:
@@ -91,14 +102,30 @@ def check_families(jobs: int | None = None) -> list[Verdict]:
     arch = devices.current_gpu().arch
     suited = [family for family in all_families() if arch in family.archs]
     kernels = list(itertools.chain(*(_one_for_each_op(family, arch) for family in suited)))
-    outcomes = build_all(kernels, jobs)
+    outcomes = build_all([kernel for _, kernel in kernels], jobs)
     verdicts = []
-    for kernel in kernels:
-        failure = outcomes[kernel].error
+    for name, kernel in kernels:
+        failure = next(filter(None, (outcomes[part].error for part in kernel.builds)), None)
         try:
             if failure is None:
                 check(kernel.config)
         except (CutjitError, RuntimeError) as error:  # torch reports a kernel's crash as a RuntimeError.
             failure = error
-        verdicts.append(Verdict(kernel.family.name, kernel.config, str(failure) if failure else None))
+        verdicts.append(Verdict(name, kernel.config, str(failure) if failure else None))
     return verdicts
+
+
+def report(verdicts: Sequence[Verdict], cells: Sequence[Cell], nvcc: str) -> str:
+    """A page of Markdown to attach to an issue."""
+    gpu = devices.current_gpu()
+    facts = {
+        "Taken for": f"{gpu.name}, {gpu.arch}, {gpu.sm_count} SMs, {gpu.smem_bytes} bytes of shared memory",
+        "cutjit": cutjit.__version__,
+        "torch": torch.__version__,
+        "CUTLASS": cutlass.version(),
+        "nvcc": nvcc,
+    }
+    failures = [(each.config, each.failure) for each in verdicts if each.failure]
+    failures += [(each.schedule.kernel.config, each.failure) for each in cells if each.failure]
+    parts = {"facts": facts, "verdicts": verdicts, "cells": cells, "failures": failures}
+    return render_text("selftest.md.j2", {"device": torch.cuda.get_device_name(), **parts})

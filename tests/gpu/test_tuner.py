@@ -9,7 +9,7 @@ import torch
 import cutjit
 from cutjit import cli
 from cutjit.codegen.family import Shape
-from cutjit.deploy import selftest, timing
+from cutjit.deploy import cells, selftest, timing
 from cutjit.runtime import devices
 from cutjit.runtime.launch import plans
 from cutjit.runtime.schedule import winners
@@ -108,3 +108,10 @@ def test_every_family_that_suits_this_gpu_passes_the_self_test():
     verdicts = selftest.check_families()
     assert {verdict.config.arch for verdict in verdicts} == {devices.current_gpu().arch}
     assert [verdict for verdict in verdicts if verdict.failure] == []
+
+
+@pytest.mark.slow
+def test_every_cell_passes_the_self_test_and_is_timed():
+    measured = list(cells.check_cells())
+    assert [(cell.name, cell.failure) for cell in measured if cell.failure] == []
+    assert all(cell.time_us > 0 and cell.torch_us > 0 for cell in measured)

@@ -8,12 +8,13 @@ import pytest
 from emulated_gpu import EmulatedGpu
 
 import cutjit
+from cutjit.codegen import shortlist
 from cutjit.codegen.family import Shape, all_families
 from cutjit.codegen.gpus import ARCHS, usual_gpus
 from cutjit.codegen.legality import resolve
 from cutjit.codegen.render import render
 from cutjit.deploy.probes import make_probe
-from cutjit.deploy.selftest import awkward_shape, samples_of
+from cutjit.deploy.selftest import awkward_shape, part_built_by, samples_of
 from cutjit.runtime import devices
 
 SNAPSHOTS = Path(__file__).parents[1] / "snapshots"
@@ -37,7 +38,7 @@ def test_samples_resolve_and_round_trip(family, arch):
 
 @each_target
 def test_each_sample_renders_a_short_source_of_its_own(family, arch):
-    samples = set(samples_of(family, arch))
+    samples = {part_built_by(family, each) for each in samples_of(family, arch)}
     rendered = [render(resolved) for resolved in samples]
     assert len({each.text for each in rendered}) == len(samples), "a field is ignored"
     for each in rendered:
@@ -49,16 +50,16 @@ def test_each_sample_renders_a_short_source_of_its_own(family, arch):
 @each_target
 def test_the_self_test_has_a_shape_for_each_sample(family, arch):
     for resolved in samples_of(family, arch):
-        assert family.refusal(resolved.config, awkward_shape(resolved)) is None, resolved.requested
+        assert shortlist.refusal(resolved, awkward_shape(resolved)) is None, resolved.requested
 
 
 @each_target
 def test_no_model_beats_the_memory_or_ignores_the_size(family, arch):
     gpu, side = usual_gpus(arch)[0], 16384
-    for config in ((each.finisher or each).config for each in samples_of(family, arch)):
+    for config in (part_built_by(family, each).config for each in samples_of(family, arch)):
         is_wide = config.op in ("gemm", "grouped_gemm")
         shapes = [Shape(16, rows, side) if is_wide else Shape(rows, 1, side) for rows in (side, 4 * side)]
-        if config.operation.is_step:
+        if config.operation.is_step and config.operation.has_n:
             shapes = [Shape(rows, side, 16) for rows in (side, 4 * side)]
         small_us, large_us = map(family.estimator(config, gpu), shapes)
         # Every element has four bits or more. Converting only the scales reads one byte for each block.
@@ -97,7 +98,7 @@ def test_the_self_test_passes_a_right_kernel_for_each_sample_and_fails_an_idle_o
 @pytest.mark.parametrize("family", all_families(), ids=lambda family: family.name)
 def test_the_first_samples_source_is_as_recorded(family):
     source, snapshot = (
-        render(next(samples_of(family, family.archs[0]))).text,
+        render(part_built_by(family, next(samples_of(family, family.archs[0])))).text,
         SNAPSHOTS / f"{family.name}.cu",
     )
     if os.environ.get("REFRESH_SNAPSHOTS"):

@@ -202,7 +202,6 @@ def test_no_pair_of_views_that_share_an_element_is_let_through():
         ({"scale_a": 1.0}, "scale_a must be a tensor"),
         ({"scale_a": torch.ones(4, 1)}, "per tensor .* or per row"),
         ({"scale_a": torch.ones(4, 2), "scale_b": torch.ones(2, 8)}, "1x128"),
-        (dict.fromkeys(("scale_a", "scale_b"), torch.ones(512).to(torch.float8_e8m0fnu)), "mxfp8.*sm_100a"),
     ],
 )
 def test_scaled_mm_refuses_by_name(changes, message):

@@ -7,6 +7,7 @@ from cutjit.codegen.epilogue.programs import (
     transposed,
     with_bias_along,
     with_biased_sums,
+    with_scaled_sums,
 )
 from cutjit.codegen.epilogue.tree import (
     FUNCTIONS,
@@ -35,4 +36,5 @@ __all__ = [
     "transposed",
     "with_bias_along",
     "with_biased_sums",
+    "with_scaled_sums",
 ]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 
 from cutjit.codegen.epilogue.parser import parse
 from cutjit.codegen.epilogue.tree import (
@@ -9,6 +10,8 @@ from cutjit.codegen.epilogue.tree import (
     Call,
     Element,
     Node,
+    Statement,
+    Temporary,
     canonical_text,
     nodes_of,
     walk,
@@ -62,6 +65,22 @@ def with_biased_sums(text: str) -> str:
 
     statements = (dataclasses.replace(each, value=with_leaves(each.value, biased)) for each in parse(text))
     return canonical_text(tuple(statements))
+
+
+def with_scaled_sums(text: str, factors: Mapping[str, str]) -> str:
+    """The program behind statements that multiply its sums by operands. Raises `ConfigError` past a limit.
+
+    `factors` names the operand of the rows under `a`, and those of the columns under `acc`, `gate` or `up`.
+    """
+    scalings = []
+    for name in ("gate", "up") if is_gated(text) else ("acc",):
+        value: Node = Accumulator(name)
+        for owner, axis in (("a", "m"), (name, "n")):
+            value = Call("mul", (value, Element(factors[owner], axis))) if owner in factors else value
+        scalings += [Statement(Temporary(name), value)] * (value != Accumulator(name))
+    scaled = canonical_text((*scalings, *parse(text)))
+    parse(scaled)
+    return scaled
 
 
 def with_bias_along(axis: str, text: str, *, is_implied: bool = False) -> str:

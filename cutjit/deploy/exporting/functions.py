@@ -318,4 +318,10 @@ def function_of(resolved: Resolved) -> Function:
         raise ConfigError(
             "A kernel with a_layout=indexed or grouping=ids cannot be exported. Use offsets alone."
         )
+    if resolved.decoding or resolved.config.op == "decode":
+        raise ConfigError(
+            "A kernel with decoding=separate cannot be exported, nor can its decoders: an exported function "
+            "reads its operands as they are. Export one with decoding=fused, or the dense product of "
+            "operands that you dequantize."
+        )
     return (_product if operation.multiplies else _rewriting)(resolved)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cutjit.codegen import shortlist, spelling
-from cutjit.codegen.config import HOW_FIELDS, KernelConfig, as_config, unchecked_replace
+from cutjit.codegen.config import HOW_FIELDS, STEP_FIELDS, KernelConfig, as_config, unchecked_replace
 from cutjit.codegen.family import Shape
 from cutjit.codegen.legality import completions
 from cutjit.codegen.lowering import View
@@ -64,27 +63,33 @@ def combinations(values: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
 
 def _legal(config: KernelConfig, swept: Sequence[str], shape: Shape) -> Iterator[KernelConfig]:
     """Each family sweeps in the layouts that it reads, fused if it can be, through each view that fits."""
-    starts: dict[tuple[KernelConfig, View | None], str | None] = {}
+    starts: dict[tuple[KernelConfig, View | None], dict[str, Any]] = {}
     for resolved in shortlist.shortlist(config):
         view = resolved.view
         if not view or getattr(shape, view.unit_extent) == 1:
             given = view.lower(config) if view else config
-            fixed = {name: getattr(given, name) for name in HOW_FIELDS if name != "fusion"}
-            starts[resolved.config.replace(**fixed), view] = resolved.requested.fusion or config.fusion
-    for (start, view), fusion in starts.items():
+            fixed = {name: getattr(given, name) for name in HOW_FIELDS if name not in STEP_FIELDS}
+            steps = {name: getattr(resolved.requested, name) or getattr(config, name) for name in STEP_FIELDS}
+            starts[resolved.config.replace(**fixed), view] = steps
+    for (start, view), steps in starts.items():
         # What is legal for the other fields depends on these two.
         for each in completions(start, ("schedule", "tile_scheduler", *swept)):
-            yield unchecked_replace(view.lift(each.config) if view else each.config, fusion=fusion)
+            yield unchecked_replace(view.lift(each.config) if view else each.config, **steps)
 
 
 def every_value(config: KernelConfig, swept: Sequence[str], shape: Shape) -> list[KernelConfig]:
     """`config` with each legal combination of the `swept` fields. Raises `ConfigError` if it is refused."""
-    if "fusion" in swept:
-        others, fused = [name for name in swept if name != "fusion"], []
-        with contextlib.suppress(ConfigError):  # The separate kernels are still worth a try.
-            fused = every_value(config.replace(fusion="fused"), others, shape)
-        return fused + every_value(config.replace(fusion="separate"), others, shape)
-    names = (*swept, "fusion")
+    for field in (name for name in STEP_FIELDS if name in swept):
+        others, found, refusals = [name for name in swept if name != field], [], []
+        for way in ("fused", "separate"):
+            try:
+                found += every_value(config.replace(**{field: way}), others, shape)
+            except ConfigError as error:  # The other way is still worth a try.
+                refusals.append(error)
+        if not found:
+            raise refusals[-1]
+        return found
+    names = (*swept, *STEP_FIELDS)
     values: dict[tuple[Any, ...], None] = {}
     for legal in _legal(config, swept, shape):
         values[tuple(getattr(legal, name) for name in names)] = None

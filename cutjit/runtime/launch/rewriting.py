@@ -1,4 +1,4 @@
-"""The steps that the `quantize` family runs. Each binds its kernel to the first operands that it meets."""
+"""The steps of the `quantize` and `decode` families. Each binds its kernel to the first operands it meets."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ import torch
 from cutjit.codegen.formats import has_global_scale
 from cutjit.runtime import abi
 from cutjit.runtime.block_scaled import BlockScaled, unchecked
+from cutjit.runtime.launch.copies import aligned_empty
 from cutjit.runtime.launch.launcher import Launcher
+from cutjit.runtime.launch.matrices import DTYPES, read_matrix
 from cutjit.runtime.schedule import steps
 from cutjit.runtime.schedule.calls import layouts_of
 from cutjit.runtime.tensors import global_scales, layouts
@@ -107,3 +109,53 @@ class Rewriting:
             arguments = abi.Arguments(**addresses, b_scales=0 if keeps_scales else scales.data_ptr())
             self._bound(source, result)(arguments.pack())
         return result
+
+
+def _addresses(source: torch.Tensor | BlockScaled) -> tuple[int, int, int, float]:
+    """As the first fields of `abi.Arguments`."""
+    if isinstance(source, torch.Tensor):
+        return source.data_ptr(), 0, 0, 1.0
+    data, scales, factor = source.held
+    global_scale = (0, factor) if isinstance(factor, float) else (factor.data_ptr(), 1.0)
+    return data.data_ptr(), scales.data_ptr(), *global_scale
+
+
+class Decoder:
+    """Like `Rewriting`, for the step that decodes one operand."""
+
+    def __init__(self, step: steps.Decode, device: int) -> None:
+        self._step, self._device = step, device
+        self._dtype = DTYPES[str(step.kernel.config.out_dtype)]
+        self._strides: abi.OperandStrides | None = None
+        self._launcher: Launcher | None = None
+
+    def _parts(self, factors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        if len(self._step.factors) == 1:
+            return (factors,)
+        return (factors[..., ::2], factors[..., 1::2]) if self._step.is_interleaved else factors.chunk(2, -1)
+
+    def __call__(self, values: dict[str, Any]) -> torch.Tensor:
+        """Also leaves the factors among the values."""
+        step, source = self._step, values[self._step.source]
+        strides = self._strides = self._strides or read_matrix(step.operand, source).strides
+        batch, rows, k = (1, 1, *source.shape)[-3:]
+        # Matrices that are all one in memory are decoded once, and then for whichever group needs them.
+        is_stack = any(each.batch for each in strides)
+        leading = (batch, rows) if is_stack else (rows,)
+        numbers = aligned_empty((*leading, k), self._dtype, source.device)
+        factors = numbers.new_empty(leading, dtype=torch.float32) if step.factors else None
+        offsets = values[step.offsets] if step.offsets and (is_stack or step.operand == "a") else None
+
+        if rows:
+            if self._launcher is None:
+                row_bytes = numbers.stride(-2) * numbers.itemsize
+                target = abi.OperandStrides(abi.Strides(row_bytes, layouts.byte_strides(numbers)[1]))
+                groups = len(offsets) if offsets is not None and step.operand == "a" else 0
+                extents = (rows, groups, k, batch if is_stack else 1)
+                problem = abi.Problem(*extents, strides, target, abi.Strides(4, 4 * rows))
+                self._launcher = Launcher(step.kernel, self._device, [problem])
+            further = (0 if each is None else each.data_ptr() for each in (factors, offsets))
+            self._launcher(abi.ARGUMENTS.pack(*_addresses(source), numbers.data_ptr(), 0, 0, 1.0, *further))
+        if factors is not None:
+            values.update(zip(step.factors, self._parts(factors), strict=True))
+        return numbers[0] if source.ndim == 1 else numbers.expand(source.shape)

@@ -15,7 +15,7 @@ from cutjit.runtime import abi
 from cutjit.runtime.launch import binding, checks, copies, problems, signatures
 from cutjit.runtime.launch.checks import Checked
 from cutjit.runtime.launch.launcher import Launcher
-from cutjit.runtime.launch.rewriting import Rewriting
+from cutjit.runtime.launch.rewriting import Decoder, Rewriting
 from cutjit.runtime.schedule import steps
 from cutjit.runtime.schedule.options import Schedule
 from cutjit.runtime.tensors.layouts import byte_strides
@@ -98,6 +98,8 @@ def _computing(step: steps.Step, device: int) -> Callable[[dict[str, Any]], Any]
             return Rewriting(step, device).find_scale
         case steps.Convert():
             return Rewriting(step, device).convert
+        case steps.Decode():
+            return Decoder(step, device)
     return functools.partial(copies.run, step)
 
 

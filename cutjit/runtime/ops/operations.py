@@ -71,7 +71,8 @@ def call_kernel(kernel: Kernel, a: Any, b: Any, out: Any, named: dict[str, Any])
         return _operate((op, None, None, None, kernel), a, b, out, named.pop("operands", None), named)
     if kernel.config.operation.is_step:
         raise OperandError(
-            "This kernel is only a step of a call: of cutjit.moe, or of a product with fusion='separate'."
+            "This kernel is only a step of a call: of cutjit.moe, or of a product with fusion='separate' or "
+            "decoding='separate'."
         )
     if b is not None:
         raise OperandError("A quantize kernel takes one tensor; pass global_scale= and out= by name.")

@@ -154,4 +154,5 @@ def is_foldable(stored: KernelConfig) -> bool:
     """Whether the rows of a batch of A can follow each other as those of one matrix."""
     operation = stored.operation
     is_plain_product = operation.has_n and not operation.groupings and not stored.quantize_a
-    return is_plain_product and layouts_of(stored, "a") == ("row_major", "row_major")
+    shares_scales = stored.a in BLOCK_FORMATS and BLOCK_FORMATS[stored.a].block_rows > 1
+    return is_plain_product and not shares_scales and layouts_of(stored, "a") == ("row_major", "row_major")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Iterable, Iterator
@@ -9,15 +10,18 @@ from dataclasses import dataclass
 
 from cutjit.codegen import shortlist
 from cutjit.codegen.config import KernelConfig
+from cutjit.codegen.decoding import MOST_OPTIONAL_BYTES
 from cutjit.codegen.family import Estimator, Shape
 from cutjit.codegen.gpus import Gpu
-from cutjit.codegen.legality import Resolved
+from cutjit.codegen.legality import Resolved, needs_decoding
 from cutjit.runtime.kernel import Kernel
 from cutjit.runtime.schedule.calls import Call, Placement
-from cutjit.runtime.schedule.steps import Launch, Step, copies_us, is_encoding, steps_for
+from cutjit.runtime.schedule.steps import Decode, Launch, Step, copies_us, is_encoding, steps_for
 
 _BUCKET_BITS = 6
 _SMALLEST_TILE_STEP = 8
+# Decoding takes memory and two more builds, so where it is a choice it must win by more than models may err.
+_DECODING_HANDICAP = 1.1
 
 
 def bucket(m: int) -> int:
@@ -53,8 +57,8 @@ class Schedule:
 
     @property
     def is_one_product(self) -> bool:
-        """Whether all other steps only quantise the result. Only then may a batch be folded."""
-        return all(is_encoding(step) for step in self.steps[1:])
+        """Whether all other steps only decode operands or quantise the result, so that a batch may fold."""
+        return sum(not (isinstance(step, Decode) or is_encoding(step)) for step in self.steps) == 1
 
     def __str__(self) -> str:
         return "; ".join(map(str, self.steps))
@@ -66,15 +70,32 @@ class Option:
     def __init__(self, resolved: Resolved, stored: KernelConfig, gpu: Gpu) -> None:
         self.resolved = resolved
         self._stored, self._gpu = stored, gpu
-        self._kernel_us = shortlist.estimator(resolved, gpu)
+        self._decodes_by_choice = bool(resolved.decoding) and not needs_decoding(stored)
+        kernel_us = shortlist.estimator(resolved, gpu)
+        self._kernel_us: Estimator = (
+            (lambda shape: _DECODING_HANDICAP * kernel_us(shape)) if self._decodes_by_choice else kernel_us
+        )
         self._steps: dict[Placement, tuple[Step, ...]] = {}
         self._estimators: dict[Placement, Estimator] = {}
 
     def refusal(self, shapes: Iterable[Shape]) -> str | None:
         """Why the kernel cannot compute one of the shapes."""
         for shape in shapes:
-            if why := shortlist.refusal(self.resolved, shape):
+            if why := shortlist.refusal(self.resolved, shape) or self._memory_refusal(shape):
                 return why
+        return None
+
+    def _memory_refusal(self, shape: Shape) -> str | None:
+        if not self._decodes_by_choice:
+            return None
+        if self._stored.grouping == "list":
+            return "a list is decoded only where it must be, or with decoding=separate"
+        size_bytes = shortlist.decoded_bytes(self.resolved, dataclasses.replace(shape, m=bucket(shape.m)))
+        if size_bytes > MOST_OPTIONAL_BYTES:
+            return (
+                f"the decoded operands would take {size_bytes >> 20} MiB, and over "
+                f"{MOST_OPTIONAL_BYTES >> 20} they need decoding=separate"
+            )
         return None
 
     def steps(self, placement: Placement) -> tuple[Step, ...]:

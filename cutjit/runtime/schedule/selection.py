@@ -127,9 +127,10 @@ def rank(config: KernelConfig, shape: Shape, gpu: Gpu) -> list[Schedule]:
     return next(filter(None, (weigh(options, call) for options in _untuned(call, gpu))), [])
 
 
-def refusals(config: KernelConfig, shape: Shape) -> list[tuple[KernelConfig, str]]:
+def refusals(config: KernelConfig, shape: Shape, gpu: Gpu) -> list[tuple[KernelConfig, str]]:
     """The shortlisted kernels that cannot compute a shape, and why."""
-    reasons = ((each, shortlist.refusal(each, shape)) for each in shortlist.shortlist(described(config)))
+    stored = task_of(config, gpu).stored
+    reasons = ((each.resolved, each.refusal((shape,))) for each in shortlisted(stored, stored, gpu))
     return [(resolved.requested, why) for resolved, why in reasons if why]
 
 

@@ -12,11 +12,12 @@ from typing import Any
 
 from cutjit.codegen import shortlist
 from cutjit.codegen.config import KernelConfig
+from cutjit.codegen.decoding import Decoding
 from cutjit.codegen.family import Alignment, Shape
 from cutjit.codegen.formats import BLOCK_FORMATS, ELEMENT_BITS, FORMATS, has_global_scale
 from cutjit.codegen.gpus import Gpu
 from cutjit.codegen.legality import Resolved, resolve
-from cutjit.codegen.operands import INDICES, UP
+from cutjit.codegen.operands import INDICES, UP, key_of
 from cutjit.runtime.schedule.calls import AMPLE_ALIGNMENT_BYTES, Placement, layouts_of
 
 _LAUNCH_US = 2.5
@@ -166,6 +167,20 @@ class Quantize(Launch):
 
 
 @dataclass(frozen=True)
+class Decode(Launch):
+    """Writes 16-bit numbers, and for a format with scales a float32 factor for each row."""
+
+    factors: tuple[str, ...] = ()
+    """The names of those. With two, they are of the gate's rows and of the others."""
+    is_interleaved: bool = False
+    offsets: str | None = None
+    """They say which groups and rows can be left out."""
+
+    def __str__(self) -> str:
+        return f"decodes {self.source} to {self.kernel.config.out_dtype}"
+
+
+@dataclass(frozen=True)
 class Multiply(Launch):
     replaced: Mapping[str, str] = field(hash=False)
     """The temporaries that take the places of the call's operands. A target that is one is allocated."""
@@ -196,6 +211,7 @@ class _Steps:
         self._needs = shortlist.alignment(resolved)
         self._alignments = dict(placement.alignments)
         self._replaced: dict[str, str] = {}
+        self._factors: dict[str, dict[str, str]] = {}
 
     def _held(self, name: str) -> str:
         return self._replaced.get(name, name)
@@ -265,6 +281,31 @@ class _Steps:
         if self._placement.k_multiple * ELEMENT_BITS[str(stored.rounded_format)] // 8 < self._needs.a_bytes:
             self._replace("a", "data", CopyPart, "data")
 
+    def _decode(self, decoding: Decoding) -> None:
+        gating, operands = self._resolved.config.gating, dict(decoding.factors)
+        owners = {"a": ("a",), "b": ("gate", "up") if gating else ("acc",), UP: ("acc",)}
+        if gating == "pair":
+            owners |= {"b": ("gate",), UP: ("up",)}
+        offsets = self._held("offsets") if self._stored.grouping == "offsets" else None
+        for name in ("a", "b", UP)[: 2 + self._stored.takes_up]:
+            if decoder := self._resolved.decoders.get(_side(name)):
+                own = {
+                    key_of(operands[each]): f"{name}.{operands[each]}"
+                    for each in owners[name]
+                    if each in operands
+                }
+                self._factors[name] = own
+                self._replace(
+                    name, "decoded", Decode, decoder, (*own.values(),), gating == "interleaved", offsets
+                )
+
+    def _multiply(self, target: str, weights: str = "b") -> None:
+        """`weights` take the place of `b`."""
+        read = ("a", weights, *[UP] * self._resolved.config.takes_up)
+        factors = {key: held for name in read for key, held in self._factors.get(name, {}).items()}
+        replaced = self._replaced | factors | ({"b": self._held(UP)} if weights == UP else {})
+        self.steps.append(Multiply(self._held("a"), target, self._resolved.product, replaced))
+
     def _results(self, needs: Alignment) -> None:
         stored = self._stored
         row_bytes = self._placement.out_row_multiple * ELEMENT_BITS[str(stored.out_dtype)] // 8
@@ -279,11 +320,10 @@ class _Steps:
                 self._replace(operand.key, "copy", Copy)
 
     def _unfused(self, finisher: Resolved) -> None:
-        product, a = self._resolved.product, self._held("a")
-        self.steps.append(Multiply(a, "out.sums", product, dict(self._replaced)))
+        self._multiply("out.sums")
         up = {"b": "out.up"} if self._stored.takes_up else {}
         if up:
-            self.steps.append(Multiply(a, up["b"], product, self._replaced | {"b": self._held(UP)}))
+            self._multiply(up["b"], UP)
         self._results(shortlist.alignment(finisher))
         replaced = {name: held for name, held in self._replaced.items() if name != "b"}
         self.steps.append(Finish("out.sums", self._held("out"), finisher, replaced | up))
@@ -314,11 +354,13 @@ class _Steps:
             self._quantize_a()
         else:
             self._gather()
+        if resolved.decoding:
+            self._decode(resolved.decoding)
         if resolved.finisher:
             self._unfused(resolved.finisher)
         else:
             self._results(needs)
-            self.steps.append(Multiply(self._held("a"), self._held("out"), resolved.product, self._replaced))
+            self._multiply(self._held("out"))
         self._deliver()
 
     def rewriting(self) -> None:
@@ -345,6 +387,8 @@ def steps_for(resolved: Resolved, stored: KernelConfig, placement: Placement) ->
     """How a kernel computes operands with the formats and layouts of `stored`."""
     if stored.operation.has_epilogue and not stored.operation.multiplies:
         return (Finish("a", "out", resolved, {}),)
+    if stored.op == "decode":
+        return (Decode("a", "out", resolved),)
     steps = _Steps(resolved, stored, placement)
     (steps.product if stored.operation.multiplies else steps.rewriting)()
     return tuple(steps.steps)

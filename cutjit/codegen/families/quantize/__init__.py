@@ -74,7 +74,7 @@ class Quantize(Family):
     }
 
     def serves(self, config: KernelConfig) -> bool:
-        return not config.operation.has_epilogue and (config.a in OUT_DTYPES or _converts(config))
+        return config.op == "quantize" and (config.a in OUT_DTYPES or _converts(config))
 
     def samples(self, arch: str) -> Iterable[KernelConfig]:
         base = KernelConfig(op="quantize", arch=arch)

@@ -10,11 +10,15 @@ from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.families.sm80_dense import cost
 from cutjit.codegen.families.sm80_dense.plan import LEAST_STAGES, MOST_STAGES, MOST_THREADS, Plan, legal_tiles
 from cutjit.codegen.family import Estimator, Family, Legal, Rule, Shape, float_outputs, groupings, only
-from cutjit.codegen.formats import FORMATS, FP8_DTYPES, HALF_DTYPES
+from cutjit.codegen.formats import FLOAT_SCALED_FORMATS, FORMATS, FP8_DTYPES, HALF_DTYPES
 from cutjit.codegen.gpus import ARCHS, TARGETS, Gpu
 
 _DEFAULT_SIDES = (128, 128)
 _MOST_SPLIT_K = 16
+
+
+def _scale_layout(format: str | None) -> Legal | None:
+    return Legal(["row_major"], "float32 scales have no other") if format in FLOAT_SCALED_FORMATS else None
 
 
 def _tile(config: KernelConfig) -> Legal:
@@ -46,12 +50,16 @@ class Sm80Dense(Family):
         "grouping": groupings,
         "a_layout": only("row_major", because="A is read with K contiguous"),
         "b_layout": only("row_major", because="B is read with K contiguous"),
+        "a_scale_layout": lambda config: _scale_layout(config.a),
+        "b_scale_layout": lambda config: _scale_layout(config.b),
         "split_k": only(*range(1, _MOST_SPLIT_K + 1), because=f"K is cut into at most {_MOST_SPLIT_K} parts"),
         "tile": _tile,
         "stages": _stages,
     }
 
     def serves(self, config: KernelConfig) -> bool:
+        if config.b in FLOAT_SCALED_FORMATS:
+            return config.operation.has_n and config.a in (*HALF_DTYPES, *FLOAT_SCALED_FORMATS)
         is_half = config.a == config.b and config.a in HALF_DTYPES
         return config.operation.has_n and (is_half or {config.a, config.b} <= set(FP8_DTYPES))
 
@@ -62,15 +70,18 @@ class Sm80Dense(Family):
             gemm,
             gemm.replace(a="float16", b="float16", tile=(16, 64, 64), split_k=4),
             gemm.replace(a="float8_e4m3fn", b="float8_e5m2"),
+            gemm.replace(b="fp8_128x128"),
+            gemm.replace(a="fp8_1x128", b="fp8_128x128", tile=(64, 128, 128)),
             grouped.replace(grouping="offsets", tile=(64, 128, 64)),
             grouped.replace(grouping="list", a="float8_e4m3fn", b="float8_e4m3fn", tile=(32, 64, 128)),
         ]
 
     def context(self, config: KernelConfig) -> Mapping[str, Any]:
+        formats = [FORMATS[str(each)] for each in (config.a, config.b)]
         return {
             "plan": Plan.of(config),
-            "elements": [FORMATS[str(each)].cutlass_type for each in (config.a, config.b)],
-            "scales": ["NoScales", "NoScales"],
+            "elements": [each.cutlass_type for each in formats],
+            "scales": [each.cpp_type if each.block else "NoScales" for each in formats],
             "has_fp8_mma": TARGETS[str(config.arch)].has_fp8_mma,
             **warp.common_context(config),
         }

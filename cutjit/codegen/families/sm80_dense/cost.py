@@ -53,10 +53,11 @@ _CANDIDATES = (
 
 
 def shortlist(config: KernelConfig) -> Iterable[Mapping[str, Any]]:
-    """Each has the deepest stages with which an SM holds two warps for every scheduler, if any do."""
+    """Each has the deepest stages; a tall one, the deepest that leave two warps for every scheduler."""
     for sides, splits in _CANDIDATES:
         plans = [Plan.of(config, tile) for tile in legal_tiles(config) if tile[:2] == sides]
-        plans.sort(key=lambda plan: plan.blocks_per_sm * plan.threads < 2 * warp.SCHEDULER_THREADS)
+        if sides[0] >= 64:
+            plans.sort(key=lambda plan: plan.blocks_per_sm * plan.threads < 2 * warp.SCHEDULER_THREADS)
         yield from ({"tile": plan.tile, "split_k": split_k} for plan in plans[:1] for split_k in splits)
 
 

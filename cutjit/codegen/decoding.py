@@ -1,0 +1,107 @@
+"""A product of narrow operands as an exact decoding to 16 bits, and then a dense product.
+
+A decoder leaves a float32 factor for each row of a format that has scales. The dense product's epilogue
+begins by applying those to its sums, so that any family can be that product.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import dataclass
+
+from cutjit.codegen import epilogue
+from cutjit.codegen.config import KernelConfig, unchecked_replace
+from cutjit.codegen.family import Shape
+from cutjit.codegen.formats import BLOCK_FORMATS, FP8_DTYPES, HALF_DTYPES
+from cutjit.errors import ConfigError
+
+DECODED_DTYPES = {
+    "nvfp4": ("bfloat16", "float16"),
+    "mxfp4": ("bfloat16",),
+    "mxfp8": ("bfloat16",),
+    **dict.fromkeys(("fp8_rowwise", *FP8_DTYPES), ("bfloat16", "float16")),
+}
+"""Those that hold each format exactly. None holds an element times a float32 scale that changes along K."""
+
+MOST_OPTIONAL_BYTES = 1 << 30
+"""The most that selection spends on decoded operands where some kernel reads them as they are."""
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """What stands in front of a dense product."""
+
+    a: KernelConfig | None
+    b: KernelConfig | None
+    """The decoders. A 16-bit A has none."""
+    epilogue: str
+    """The product's, before the factors joined it."""
+    factors: tuple[tuple[str, str], ...]
+    """The operand of the epilogue that holds those of `a`, and of the weights of `acc`, `gate` or `up`."""
+
+    def lift(self, product: KernelConfig) -> KernelConfig:
+        fields = {
+            side + end: getattr(decoder, "a" + end)
+            for side, decoder in (("a", self.a), ("b", self.b))
+            for end in ("", "_layout", "_scale_layout")
+            if decoder
+        }
+        return unchecked_replace(product, **fields, epilogue=self.epilogue, decoding="separate")
+
+
+def _dense_dtype(a: str | None, b: str | None) -> str | None:
+    """The type in which a pair of formats is multiplied, if it is one of those that are decoded."""
+    if b not in DECODED_DTYPES:
+        return None
+    if a in HALF_DTYPES:
+        return a if b in BLOCK_FORMATS and a in DECODED_DTYPES[b] else None
+    return "bfloat16" if a == b or {a, b} <= set(FP8_DTYPES) or (a, b) == ("mxfp8", "mxfp4") else None
+
+
+def _decoder(config: KernelConfig, side: str, dtype: str) -> KernelConfig | None:
+    stored = {"a" + end: getattr(config, side + end) for end in ("", "_layout", "_scale_layout")}
+    if stored["a"] == dtype:
+        return None
+    return unchecked_replace(KernelConfig(), op="decode", out_dtype=dtype, arch=config.arch, **stored)
+
+
+def _factors(config: KernelConfig) -> tuple[tuple[str, str], ...]:
+    sums = ("gate", "up") if config.gating else ("acc",)
+    owners = ("a",) * (config.a in BLOCK_FORMATS) + sums * (config.b in BLOCK_FORMATS)
+    taken = {operand.name for operand in config.operands}
+
+    def free_name(owner: str) -> str:
+        names = (f"{'b' if owner == 'acc' else owner}_factor{number or ''}" for number in itertools.count())
+        return next(name for name in names if name not in taken)
+
+    return tuple((owner, free_name(owner)) for owner in owners)
+
+
+@functools.lru_cache(maxsize=1024)
+def lowered(config: KernelConfig) -> tuple[KernelConfig, Decoding] | None:
+    """The dense product and its decoders. `None` if there are none, or the epilogue has no room for more."""
+    dtype = _dense_dtype(config.a, config.b)
+    if dtype is None or config.quantize_a:
+        return None
+    decoders = _decoder(config, "a", dtype), _decoder(config, "b", dtype)
+    decoding = Decoding(*decoders, config.epilogue or "acc", _factors(config))
+    try:
+        scaled = epilogue.with_scaled_sums(decoding.epilogue, dict(decoding.factors))
+    except ConfigError:
+        return None
+    sides = itertools.compress("ab", decoders)
+    opened = {side + end: None for side in sides for end in ("_layout", "_scale_layout")}
+    return unchecked_replace(config, a=dtype, b=dtype, epilogue=scaled, **opened), decoding
+
+
+def matrices(config: KernelConfig, shape: Shape) -> tuple[Shape, Shape]:
+    """A and all of B, as their decoders see them."""
+    rows = shape.n * (2 if config.gating in ("halves", "interleaved") else 1)
+    count = shape.batch * shape.groups * (1 + config.takes_up)
+    return Shape(shape.m, 1, shape.k, shape.batch), Shape(rows, 1, shape.k, count)
+
+
+def decoded_bytes(matrix: Shape) -> int:
+    """Two for each element of rows that are padded to 16 bytes, and four for each row's factor."""
+    return matrix.batch * matrix.m * (16 * -(-matrix.k // 8) + 4)
