@@ -36,5 +36,23 @@ class MixtureOfExperts:
         return (every[experts, torch.arange(len(x), device=x.device)[:, None]] * shares[..., None]).sum(dim=1)
 
 
+def main():
+    torch.manual_seed(0)
+    layer = MixtureOfExperts()
+    x = torch.randn(TOKENS, HIDDEN, dtype=torch.bfloat16, device="cuda")
+    layer(x)  # Builds and loads the kernels.
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = layer(x)
+
+    for _ in range(3):
+        x.normal_()
+        graph.replay()
+        torch.testing.assert_close(y.float(), layer.in_plain_torch(x), rtol=2**-6, atol=2**-6)
+        loads = layer.route(x)[0].flatten().bincount(minlength=EXPERTS).tolist()
+        print(f"The replay matches torch, with these tokens for each expert: {loads}")
+
+
 if __name__ == "__main__":
     main()
