@@ -1,4 +1,4 @@
-"""Converts a pretrained sentence encoder's linear layers to NVFP4, and compares it with the original.
+"""Loads a pretrained sentence encoder with its linear layers in NVFP4, and compares it with the original.
 
 python examples/hugging_face_model.py [MODEL]    # a name on the Hugging Face hub, or a folder
 """
@@ -26,10 +26,10 @@ def embed(model, tokens):
 
 def main(name="sentence-transformers/all-MiniLM-L6-v2"):
     tokens = AutoTokenizer.from_pretrained(name)(SENTENCES, padding=True, return_tensors="pt").to("cuda")
-    model = AutoModel.from_pretrained(name).to("cuda", torch.bfloat16)
-    original = embed(model, tokens)
+    original = embed(AutoModel.from_pretrained(name).to("cuda", torch.bfloat16), tokens)
 
-    print(cutjit.nn.quantize_model(model, "nvfp4"))
+    model = cutjit.nn.from_pretrained(name, format="nvfp4", device_map="cuda", dtype=torch.bfloat16)
+    cutjit.prewarm(model, max_tokens=tokens["input_ids"].numel())
     converted = embed(model, tokens)
 
     print("to itself in bf16  to the first sentence")

@@ -1,19 +1,21 @@
-"""`cutjit prewarm`: build what a manifest needs, or check that it is there."""
+"""`cutjit prewarm`: build what a manifest or a model needs, or check that it is there."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from cutjit import settings
 from cutjit.cli.output import JsonOption, print_json, print_table, say, warn
 from cutjit.errors import ConfigError
 
 if TYPE_CHECKING:
     from cutjit.deploy.prewarm_report import PrewarmReport
+    from cutjit.manifests.manifest import Manifest
 
 
 def _print_report(report: PrewarmReport, as_json: bool) -> None:
@@ -41,8 +43,29 @@ def _print_report(report: PrewarmReport, as_json: bool) -> None:
         say(f"Wrote the bundle {report.bundle}. Serve from it with CUTJIT_BUNDLES.")
 
 
+def _source(file: Path, max_tokens: int | None, gpus: list[str], keywords: dict[str, Any]) -> Path | Manifest:
+    """For a model's folder, the workloads of the model that `from_pretrained` would give."""
+    folder = settings.read_path(file)
+    if not (folder / "config.json").exists():
+        if given := [name for name, value in (keywords | {"max_tokens": max_tokens}).items() if value]:
+            raise ConfigError(
+                f"--{given[0].replace('_', '-')} is for a model's folder, but there is no {file}/config.json."
+            )
+        return file
+    if max_tokens is None:
+        raise ConfigError(
+            "Prewarming a model needs --max-tokens: the most tokens that one call of it will get."
+        )
+    from cutjit.deploy import models
+    from cutjit.nn.pretrained.entry import skeleton
+
+    return models.manifest_of(skeleton(folder, **keywords), max_tokens, gpus)
+
+
 def prewarm(
-    file: Annotated[Path, typer.Argument(help="A TOML or JSON manifest, or a bundle's folder.")],
+    file: Annotated[
+        Path, typer.Argument(help="A TOML or JSON manifest, a bundle's folder, or a model's folder.")
+    ],
     output: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write a bundle; with --check, the bundle to check.")
     ] = None,
@@ -63,21 +86,41 @@ def prewarm(
     allow_source: Annotated[
         bool, typer.Option("--allow-source", help="Trust the folders of source that the manifest names.")
     ] = False,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="For a model: the most tokens that one call of it will get.")
+    ] = None,
+    format: Annotated[
+        str | None, typer.Option(help="For a model: as from_pretrained will be given it.")
+    ] = None,
+    dtype: Annotated[str | None, typer.Option(help="Likewise. Default: the model's own.")] = None,
+    quantize_a: Annotated[bool, typer.Option("--quantize-a", help="Likewise.")] = False,
+    a_format: Annotated[str | None, typer.Option(help="Likewise.")] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="For a model: run the Python in its folder.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Build every kernel that a manifest needs. Needs no GPU."""
+    """Build every kernel that a manifest or a model needs. Needs no GPU."""
     from cutjit.deploy import prewarm as prewarming
 
+    of_model = {
+        "format": format,
+        "dtype": dtype,
+        "quantize_a": quantize_a,
+        "a_format": a_format,
+        "trust_remote_code": trust_remote_code,
+    }
+    source = _source(file, max_tokens, gpu or [], of_model)
     if check:
         if upload or jobs or ray is not None:
             raise ConfigError("--check builds nothing, so it does not go with --jobs, --upload or --ray.")
-        report = prewarming.check(file, output, gpu or (), allow_nvcc_flags, allow_source)
+        report = prewarming.check(source, output, gpu or (), allow_nvcc_flags, allow_source)
     else:
         try:
             # Ray prints its news of lost nodes to stdout, which is the report's.
             with contextlib.redirect_stdout(sys.stderr):
                 report = prewarming.carry_out(
-                    file,
+                    source,
                     output,
                     jobs,
                     gpus=gpu or (),

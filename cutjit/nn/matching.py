@@ -11,9 +11,15 @@ import torch
 
 from cutjit.errors import OperandError
 from cutjit.nn import packed
-from cutjit.nn.checkpoints import Checkpoint
+from cutjit.nn.checkpoints import Weights
+from cutjit.nn.checkpoints.descriptions import Description
+from cutjit.nn.checkpoints.dialects import INPUT_SCALES, beside
+from cutjit.nn.experts import refuse_pre_quant_scale
+from cutjit.nn.inputs import Rounding
 from cutjit.nn.linear import Linear
-from cutjit.nn.replaceable import Site, is_plain_linear, plain_weight, sites
+from cutjit.nn.pretrained import conventions
+from cutjit.nn.reloadable import Reloadable
+from cutjit.nn.replaceable import Site, is_plain_experts, is_plain_linear, plain_weight, projections, sites
 from cutjit.runtime.block_scaled import BlockScaled
 
 # What calibrates a quantised KV cache, for which a model with an ordinary cache has no use.
@@ -22,16 +28,14 @@ _KV_CACHE_TENSOR = re.compile(
 )
 # Those of them that need no description to be known by.
 _KV_CACHE_SCALE = re.compile(r"(attn|attention|[kv]_proj)\.[kv]_scale$")
-# ComfyUI and ModelOpt may pad a weight with zero rows, up to a multiple of this.
-_ROW_PADDING = 16
 
 
 def _names(site: Site, attribute: str) -> list[str]:
     return [f"{name}.{attribute}" if name else attribute for name in site.names]
 
 
-def _real_device(device: torch.device) -> torch.device:
-    return torch.device("cpu") if device.type == "meta" else device
+def _home(found: BlockScaled, held: torch.Tensor | BlockScaled) -> torch.device:
+    return found.device if held.device.type == "meta" else held.device
 
 
 @contextlib.contextmanager
@@ -40,6 +44,11 @@ def _naming(name: str) -> Iterator[None]:
         yield
     except OperandError as error:
         raise OperandError(f"{name}: {error}") from None
+
+
+def _refuse_obstacle(site: Site) -> None:
+    if obstacle := site.obstacle():
+        raise OperandError(f"{site.names[0]} cannot take quantised weights: {obstacle}.")
 
 
 def _check_shape(name: str, found: Any, wanted: Any) -> None:
@@ -61,9 +70,9 @@ def _check_plain(name: str, found: torch.Tensor | BlockScaled, held: torch.Tenso
     )
     is_packed = found.dtype == torch.float4_e2m1fn_x2
     if found.dtype != held.dtype and is_coded and (held.is_floating_point() or is_packed):
-        raise OperandError(f"{name} is quantised to {found.dtype}; only NVFP4 and MXFP4 can be loaded.")
+        raise OperandError(f"{name} is quantised to {found.dtype}; that cannot be loaded.")
     _check_shape(name, found, held)
-    if found.dtype == held.dtype:
+    if found.dtype == held.dtype or found.is_meta:
         return
     if held.is_floating_point() and found.is_floating_point():
         # fp8 types saturate or give NaN where the others give infinity, so the test is on the source.
@@ -81,15 +90,12 @@ def _are_equal(first: Any, second: Any) -> bool:
     if isinstance(first, BlockScaled) or isinstance(second, BlockScaled):
         is_alike = type(first) is type(second) and first.format == second.format
         return is_alike and all(map(_are_equal, packed.tensors(first), packed.tensors(second)))
+    if first.is_meta:
+        return True
     if first.dtype != second.dtype:
         first, second = first.double(), second.double()
     as_bytes = (tensor.flatten().view(torch.uint8) for tensor in (first, second))
     return first.shape == second.shape and torch.equal(*as_bytes)
-
-
-def _unpadded(weight: BlockScaled, rows: int) -> BlockScaled:
-    is_padded = weight.ndim == 2 and rows < len(weight) == rows + -rows % _ROW_PADDING
-    return weight[:rows] if is_padded and not weight[rows:].dequantize().any() else weight
 
 
 def _fill(value: torch.Tensor, held: torch.Tensor, places: list[tuple[Site, str]]) -> None:
@@ -113,14 +119,20 @@ def _storage(tensor: torch.Tensor) -> int:
 
 
 class Match:
-    """Matches a checkpoint with a model, changing nothing until `steps` are taken."""
+    """Matches weights with a model, changing nothing until `replacements` are made and `steps` are taken."""
 
-    def __init__(self, checkpoint: Checkpoint, model: torch.nn.Module, quantize_a: bool) -> None:
-        self.unused = dict(checkpoint.weights)
+    def __init__(
+        self, weights: Weights, description: Description, model: torch.nn.Module, rounding: Rounding
+    ) -> None:
+        self.unused = dict(weights)
         self.missing: dict[str, int] = {}
         """The number of dimensions of each of the model's tensors that the checkpoint lacks."""
         self.steps: list[Callable[[], object]] = []
-        self._quantize_a, self._description, self._sites = quantize_a, checkpoint.description, sites(model)
+        self.replacements: list[Callable[[], object]] = []
+        self.decoded: list[str] = []
+        """The quantised matrices that the model can only hold plain."""
+        self._rounding, self._description, self._sites = rounding, description, sites(model)
+        self._may_decode = conventions.is_pretrained(model)
         self._holders = Counter(
             _storage(tensor)
             for site in self._sites
@@ -131,10 +143,17 @@ class Match:
         places: dict[torch.Tensor, list[tuple[Site, str]]] = defaultdict(list)
         for site in self._sites:
             layer = site.layer
-            if is_plain_linear(layer) and self._is_quantized(_names(site, "weight")):
+            is_replaceable = is_plain_linear(layer) and self._is_quantized(_names(site, "weight"))
+            # A subclass in transformers reads its weight in a way of its own.
+            if is_replaceable and not (self._may_decode and site.is_subclass):
                 self._replace_layer(site)
                 continue
-            if isinstance(layer, Linear):
+            if is_plain_experts(layer) and any(
+                self._is_quantized(_names(site, f"{part}.weight")) for part in projections(layer)
+            ):
+                self._replace_experts(site)
+                continue
+            if isinstance(layer, Reloadable):
                 self._refill_layer(site, layer)
             for attribute, weight in _packed_attributes(site).items():
                 self._match_attribute(site, attribute, weight)
@@ -151,7 +170,8 @@ class Match:
             name
             for site in self._sites
             if is_plain_linear(site.layer)
-            or isinstance(site.layer, Linear)
+            or is_plain_experts(site.layer)
+            or isinstance(site.layer, Reloadable)
             or (not site.layer._modules and (site.layer._parameters or _packed_attributes(site)))
             for name in site.names
         }
@@ -166,7 +186,7 @@ class Match:
         if isinstance(value, BlockScaled):
             return False
         if name.endswith(".input_zero_point"):
-            return not value.flatten().view(torch.uint8).any()
+            return value.is_meta or not value.flatten().view(torch.uint8).any()
         if self._description.quantizes_kv_cache:
             return bool(_KV_CACHE_TENSOR.search(name))
         return value.numel() == 1 and bool(_KV_CACHE_SCALE.search(name))
@@ -185,42 +205,73 @@ class Match:
                 )
         return found[0][1] if found else None
 
-    def _take_layer(self, site: Site, held: Any) -> tuple[BlockScaled, dict[str, Any]]:
-        """A linear layer's quantised weight, and the scales of its activations."""
-        names = _names(site, "weight")
-        weight = _unpadded(self._take(names), held.shape[0])
+    def _take_weight(self, site: Site, held: Any, part: str = "") -> tuple[BlockScaled, dict[str, Any]]:
+        """The quantised weight of a layer, or of a part of it, and the scales of its activations."""
+        names = _names(site, f"{part}weight")
+        weight = packed.unpadded(self._take(names), held.shape[0])
         _check_shape(names[0], weight, held)
-        scales = {leaf: self._take(_names(site, leaf)) for leaf in ("input_scale", "pre_quant_scale")}
-        # Beside MXFP4 weights an input_scale is that of fp8 activations, which no Linear makes.
+        scales = {leaf: self._take(_names(site, part + leaf)) for leaf in INPUT_SCALES}
+        # Beside other weights an input_scale is that of fp8 activations, whose scales a layer computes.
         return weight, scales if weight.format == "nvfp4" else scales | {"input_scale": None}
 
-    def _replace_layer(self, site: Site) -> None:
-        if obstacle := site.obstacle():
-            raise OperandError(f"{site.names[0]} cannot take quantised weights: {obstacle}.")
-        held, bias, biases = plain_weight(site.layer), site.layer._parameters["bias"], _names(site, "bias")
-        weight, scales = self._take_layer(site, held)
-        if bias is not None and (found := self._take(biases)) is not None:
-            _check_plain(biases[0], found, bias)
-            bias = found.to(bias.dtype)
-        elif bias is not None and bias.is_meta:
-            raise OperandError(f"it lacks {biases[0]}, which has no values in the model either.")
-        elif bias is not None:
-            self.missing[biases[0]] = 1
-        with _naming(site.names[0]):
-            weight = weight.to(_real_device(held.device))
-            replacement = Linear.from_weight(weight, bias, quantize_a=self._quantize_a, **scales)
-        self.steps.append(functools.partial(site.replace, replacement))
+    def _take_bias(self, names: list[str], held: torch.Tensor | None) -> torch.Tensor | None:
+        if held is not None and (found := self._take(names)) is not None:
+            _check_plain(names[0], found, held)
+            bias: torch.Tensor = found.to(held.dtype)
+            return bias
+        if held is not None and held.is_meta:
+            raise OperandError(f"it lacks {names[0]}, which has no values in the model either.")
+        if held is not None:
+            self.missing[names[0]] = 1
+        return held
 
-    def _refill_layer(self, site: Site, layer: Linear) -> None:
+    def _replace_layer(self, site: Site) -> None:
+        _refuse_obstacle(site)
+        held = plain_weight(site.layer)
+        weight, scales = self._take_weight(site, held)
+        bias = self._take_bias(_names(site, "bias"), site.layer._parameters["bias"])
+        with _naming(site.names[0]):
+            layer = Linear.from_weight(
+                weight.to(_home(weight, held)),
+                bias,
+                **self._rounding.in_model(weight.format)._asdict(),
+                **scales,
+            )
+        self.replacements.append(functools.partial(site.replace, layer))
+
+    def _replace_experts(self, site: Site) -> None:
+        _refuse_obstacle(site)
+        weights, biases, input_scales = [], [], []
+        for part, name in projections(site.layer).items():
+            if not self._is_quantized(_names(site, f"{part}.weight")):
+                raise OperandError(
+                    f"it has no quantised {site.names[0]}.{name}, as it has for their other weight."
+                )
+            held = plain_weight(site.layer, name)
+            weight, scales = self._take_weight(site, held, f"{part}.")
+            with _naming(site.names[0]):
+                refuse_pre_quant_scale(scales["pre_quant_scale"])
+            weights.append(weight.to(_home(weight, held)))
+            biases.append(
+                self._take_bias(_names(site, f"{part}.bias"), site.layer._parameters.get(f"{name}_bias"))
+            )
+            input_scales.append(scales["input_scale"])
+        with _naming(site.names[0]):
+            layer = site.experts(weights, biases, self._rounding, (input_scales[0], input_scales[1]))
+        self.replacements.append(functools.partial(site.replace, layer))
+
+    def _refill_layer(self, site: Site, layer: Reloadable) -> None:
         names = _names(site, "weight")
         if not self._is_quantized(names):
             if self._take(names) is not None:
                 raise OperandError(f"{names[0]} is not quantised; load it first, then call quantize_model.")
             self.missing[names[0]] = 2
             return
-        weight, scales = self._take_layer(site, layer._held())
+        weight, scales = self._take_weight(site, layer._held())
         with _naming(site.names[0]):
-            self.steps.append(layer._plan_load(weight, quantize_a=self._quantize_a, **scales))
+            self.steps.append(
+                layer._plan_load(weight, rounding=self._rounding.in_model(weight.format), **scales)
+            )
 
     def _match_attribute(self, site: Site, attribute: str, held: BlockScaled) -> None:
         names = _names(site, attribute)
@@ -243,7 +294,7 @@ class Match:
             return
         with _naming(names[0]):
             packed.refuse_to_move_under_graphs(held.device, reason)
-        moved = packed.copied(found, _real_device(held.device))
+        moved = packed.copied(found, _home(found, held))
         self.steps.append(functools.partial(setattr, site.layer, attribute, moved))
 
     def _match_tensor(self, held: torch.Tensor, places: list[tuple[Site, str]]) -> None:
@@ -252,5 +303,9 @@ class Match:
         if found is None:
             self.missing[names[0]] = held.ndim
             return
+        if isinstance(found, BlockScaled) and self._may_decode and held.ndim == 2:
+            found = packed.decoded_like(found, held)
+            self.decoded.append(names[0])
+            self._take([beside(names[0], "input_scale")])
         _check_plain(names[0], found, held)
         self.steps.append(functools.partial(_fill, found, held, places))

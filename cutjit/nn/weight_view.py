@@ -1,4 +1,4 @@
-"""What `Linear.weight` gives: a `BlockScaled` that model code can read as the tensor that it replaced."""
+"""What a layer's `weight` gives: a `BlockScaled` that model code can read as the tensor that it replaced."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _is_in_place(name: str) -> bool:
 
 def _write_refusal(name: str) -> OperandError:
     return OperandError(
-        f"{name} cannot write to a cutjit Linear's weight, which is packed. Change the weights before "
+        f"{name} cannot write to a cutjit layer's weight, which is packed. Change the weights before "
         "quantising them, or load a state dict."
     )
 
@@ -46,6 +46,8 @@ class WeightView(BlockScaled):
     """The dtype that a plain layer's weight would have in this model."""
     _pre_quant_scale: torch.Tensor | None
     _is_transposed: bool
+    _is_hf_initialized = True
+    """Keeps transformers from filling it with random numbers."""
 
     def __init__(
         self,
@@ -75,7 +77,12 @@ class WeightView(BlockScaled):
             values = self.dequantize(self.dtype)
         else:
             values = (self.dequantize() * self._pre_quant_scale).to(self.dtype)
-        return values.T if self._is_transposed else values
+        return values.mT if self._is_transposed else values
+
+    def hollow(self) -> torch.Tensor:
+        """A tensor with the shape, dtype and device of `decoded()`, and the memory of one element."""
+        values = self.data.new_empty((), dtype=self.dtype).expand(self.shape)
+        return values.mT if self._is_transposed else values
 
     @classmethod
     def __torch_function__(
@@ -87,7 +94,7 @@ class WeightView(BlockScaled):
     ) -> Any:
         if torch.compiler.is_compiling() and func is torch.Tensor.matmul:
             # torch.compile brings both `x @ weight` and `weight @ x` here as (x, weight).
-            torch._dynamo.graph_break(msg="`@` on a cutjit Linear's weight; use torch.matmul instead")
+            torch._dynamo.graph_break(msg="`@` on a cutjit layer's weight; use torch.matmul instead")
         # torch.compile cannot read the name of a built-in method.
         kwargs, name = kwargs or {}, "out=" if torch.compiler.is_compiling() else func.__name__
         target = (*args, *kwargs.values())[0] if _is_in_place(name) else kwargs.get("out")
@@ -100,20 +107,21 @@ class WeightView(BlockScaled):
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in _ADDRESSES or not hasattr(torch.Tensor, name):
-            raise AttributeError(f"A cutjit Linear's weight has no attribute {name!r}.")
+            raise AttributeError(f"A cutjit layer's weight has no attribute {name!r}.")
         if _is_in_place(name):
             raise _write_refusal(name)
         if name in _DEVICE_TESTS:
             return getattr(self.data, name)
         if name in _METADATA or name.startswith("new_"):
-            shape = self.shape[::-1] if self._is_transposed else self.shape
-            return getattr(self.data.new_empty((), dtype=self.dtype).expand(shape), name)
+            return getattr(self.hollow(), name)
         return getattr(self.decoded(), name)
 
     def __getitem__(self, index: Any) -> Any:
-        """Rows stay packed, as in any `BlockScaled`. Any other index picks from the decoded copy."""
-        if isinstance(index, int | slice) and self.ndim == 2 and not self._is_transposed:
-            return WeightView(super().__getitem__(index), self.dtype, self._pre_quant_scale, False)
+        """Matrices and rows stay packed. Any other index picks from the decoded copy."""
+        if isinstance(index, int | slice) and self.ndim > 1 + self._is_transposed:
+            return WeightView(
+                super().__getitem__(index), self.dtype, self._pre_quant_scale, self._is_transposed
+            )
         return self.decoded()[index]
 
     def to(self, *args: Any, **kwargs: Any) -> Any:

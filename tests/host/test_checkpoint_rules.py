@@ -145,7 +145,7 @@ def test_what_leaves_the_arithmetic_alone_passes_a_strict_load(config, extra, tm
         (compressed({"group_size": 32}, format="mxfp4-pack-quantized"), "describes mxfp4"),
         (MODELOPT | {"quant_algo": "NVFP4_SVD"}, "NVFP4_SVD"),
         (MODELOPT | {"has_zero_point": True}, "has_zero_point"),
-        (MODELOPT | {"quantized_layers": {"other": {"quant_algo": "FP8"}}}, "other.quant_algo='FP8'"),
+        (MODELOPT | {"quantized_layers": {"other": {"quant_algo": "INT8"}}}, "other.quant_algo='INT8'"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ("nvfp4", "must be an object"),
     ],

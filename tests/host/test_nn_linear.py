@@ -116,7 +116,7 @@ def test_quantised_activations_refuse_a_gradient():
     ("make", "message"),
     [
         (lambda: Linear(48, 8, format="mxfp4"), "multiple of 32"),
-        (lambda: Linear(64, 8, format="mxfp8"), "holds nvfp4 or mxfp4"),
+        (lambda: Linear(64, 8, format="mxfp8"), "holds nvfp4, mxfp4, fp8_rowwise"),
         (lambda: Linear.from_weight(normal(8, 64)), "must be a BlockScaled matrix"),
         (lambda: make_layer("mxfp4", input_scale=1.0), "for nvfp4 only"),
         (lambda: make_layer()(normal(2, 32)), "in_features is 64"),

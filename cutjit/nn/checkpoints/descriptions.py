@@ -14,17 +14,24 @@ from cutjit.codegen.formats import BLOCK_FORMATS, FP4_FORMATS
 from cutjit.codegen.spelling import quoted
 from cutjit.errors import OperandError
 from cutjit.nn.checkpoints.files import Stored, parse_json
+from cutjit.runtime.tensors import layouts
 
 COMFY_MARKER = "comfy_quant"
+OWN_CONFIG = {"quant_method": "cutjit", "version": 1}
+"""The `quantization_config` of a saved model whose tensors are as its state dict has them."""
 
 _MODELOPT_ALGORITHMS = {
     **dict.fromkeys(("nvfp4", "nvfp4_awq", "w4a16_nvfp4"), "nvfp4"),
     **dict.fromkeys(("mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8"), "mxfp4"),
 }
+_MODELOPT_FP8 = {"fp8": "fp8_rowwise", "fp8_per_channel_per_token": "fp8_rowwise", "fp8_pb_wo": "fp8_128x128"}
+_FP8_METHODS = ("fp8", "fbgemm_fp8")
+_FP8_PRESETS = {"fp8": "fp8_rowwise", "fp8_dynamic": "fp8_rowwise", "fp8_block": "fp8_128x128"}
+_FP8_BLOCKS = {"fp8_128x128": [128, 128], "fp8_1x128": [1, 128]}
 _MODELOPT_METHODS = ("modelopt", "modelopt_fp4", "modelopt_mixed")
 _COMPRESSED_FORMATS = {"nvfp4-pack-quantized": "nvfp4", "mxfp4-pack-quantized": "mxfp4"}
 # These leave it to each group of layers to say what it is.
-_OPEN_FORMATS = ("", "dense", "fakequant", "mixed-precision")
+_OPEN_FORMATS = ("", "dense", "fakequant", "mixed-precision", "float-quantized", "naive-quantized")
 _FORMATS_BY_BLOCK = {BLOCK_FORMATS[format].block: format for format in FP4_FORMATS}
 # A transform at one of these was multiplied into the weights before they were saved.
 _FUSED_LOCATIONS = ("weight_input", "weight_output")
@@ -38,14 +45,18 @@ class Description:
     """The sum of a checkpoint's descriptions. With none, it allows whatever the tensors' names suggest."""
 
     formats: dict[str, set[str]] = field(default_factory=dict)
-    """The FP4 formats that each description names, by its source."""
+    """The formats that each description names, by its source."""
     other_schemes: list[str] = field(default_factory=list)
-    """Why some layers are not FP4. Their tensors can be read as they are stored, but no model takes them."""
+    """Why some layers are neither FP4 nor fp8. They can be read as stored, but no model takes them."""
     quantizes_kv_cache: bool = False
     comfy_layers: dict[str, str] = field(default_factory=dict)
     """The format of each layer that is stored in ComfyUI's way."""
     may_be_swizzled: bool = False
     """ModelOpt's exporter for diffusion models does not record whether it swizzled the block scales."""
+    shows_row_major: bool = False
+    """Whether some such scales have a shape that swizzled ones cannot have."""
+    has_model_names: bool = False
+    """Whether cutjit saved it, so that transformers has nothing to rename or convert."""
 
 
 @dataclass(frozen=True)
@@ -129,13 +140,15 @@ class _Reader:
             _refuse_extra_arithmetic(config)
             config = config.child("quantization")
         method = config.word("quant_method").replace("compressed_tensors", "compressed-tensors")
-        if method not in ("", "mxfp4", "compressed-tensors", *_MODELOPT_METHODS):
+        if method not in ("", "mxfp4", "compressed-tensors", *_MODELOPT_METHODS, *_FP8_METHODS):
             self._other_scheme(config, "quant_method")
             return
         _refuse_extra_arithmetic(config)
         self._description.quantizes_kv_cache |= any(config.values.get(key) for key in _KV_CACHE_FIELDS)
         if method == "mxfp4":
             self._allow("mxfp4")
+        elif method in _FP8_METHODS:
+            self._fp8_method(config)
         for layer in (config, *config.children("quantized_layers")):
             self._modelopt_algorithm(layer)
         self._compressed_format(config)
@@ -146,11 +159,49 @@ class _Reader:
             else:
                 self._group(groups.child(name), config)
 
+    def _fp8_method(self, config: _Fields) -> None:
+        """As DeepSeek and transformers write it. With no block size, the scales' shapes tell."""
+        if config.word("fmt") not in ("", "e4m3"):
+            self._other_scheme(config, "fmt")
+        elif "weight_block_size" in config.values:
+            self._fp8_blocks(config, "weight_block_size")
+        else:
+            self._allow("fp8_rowwise", "fp8_128x128")
+
+    def _fp8_blocks(self, fields: _Fields, key: str) -> None:
+        if formats := [format for format, block in _FP8_BLOCKS.items() if fields.values.get(key) == block]:
+            self._allow(*formats)
+        else:
+            self._other_scheme(fields, key)
+
+    def _fp8_weights(self, weights: _Fields) -> None:
+        if weights.values.get("symmetric", True) is not True:
+            self._other_scheme(weights, "symmetric")
+        elif weights.word("strategy") == "block":
+            self._fp8_blocks(weights, "block_structure")
+        elif weights.values.get("group_size", -1) == -1 and weights.word("strategy") in (
+            "",
+            "tensor",
+            "channel",
+        ):
+            self._allow("fp8_rowwise")
+        elif (
+            weights.values.get("group_size") == BLOCK_FORMATS["fp8_1x128"].block
+            and weights.word("strategy") == "group"
+        ):
+            self._allow("fp8_1x128")
+        else:
+            self._other_scheme(weights, "group_size" if "group_size" in weights.values else "strategy")
+
     def _modelopt_algorithm(self, fields: _Fields) -> None:
         algorithm = fields.word("quant_algo")
         if format := _MODELOPT_ALGORITHMS.get(algorithm):
             _refuse_extra_arithmetic(fields)
             _check_group_size(fields, format)
+            self._allow(format)
+        elif format := _MODELOPT_FP8.get(algorithm):
+            if format == "fp8_128x128":
+                _check_group_size(fields, format)
             self._allow(format)
         elif "fp4" in algorithm:
             raise fields.refusal("quant_algo", f"cutjit reads {', '.join(_MODELOPT_ALGORITHMS).upper()}")
@@ -167,6 +218,8 @@ class _Reader:
     def _preset(self, groups: _Fields, name: str) -> None:
         if (format := name.lower().removesuffix("a16")) in FP4_FORMATS:
             self._allow(format)
+        elif format in _FP8_PRESETS:
+            self._allow(_FP8_PRESETS[format])
         elif format != "unquantized":
             self._other_scheme(groups, name)
 
@@ -177,7 +230,7 @@ class _Reader:
             # compressed-tensors describes quantised attention as a group with activations alone.
             self._description.quantizes_kv_cache |= "input_activations" in group.values
             return
-        if weights.values.get("num_bits") != 4:
+        if weights.values.get("num_bits") not in (4, 8):
             self._other_scheme(weights, "num_bits")
             return
         if weights.word("type") != "float":
@@ -185,7 +238,10 @@ class _Reader:
             return
         if group.values.get("output_activations"):
             raise group.refusal("output_activations", "cutjit does not quantise a layer's output")
-        self._fp4_weights(weights, named or _COMPRESSED_FORMATS.get(config.word("format")))
+        if weights.values["num_bits"] == 8:
+            self._fp8_weights(weights)
+        else:
+            self._fp4_weights(weights, named or _COMPRESSED_FORMATS.get(config.word("format")))
 
     def _fp4_weights(self, weights: _Fields, format: str | None) -> None:
         if weights.values.get("symmetric", True) is not True:
@@ -253,7 +309,18 @@ def read(stored: Stored) -> Description:
     """Raises `OperandError` for a field that is malformed, or that gives FP4 weights another meaning."""
     model = _beside(stored.folder, "config.json")
     embedded = list(_in_headers(stored, "quantization_config"))
+    # A model that was converted in place keeps its old config.json, so the header comes first.
+    for config in (*embedded, model.child("quantization_config")):
+        if config.word("quant_method") == OWN_CONFIG["quant_method"]:
+            if config.values.get("version") != OWN_CONFIG["version"]:
+                raise config.refusal("version", f"this cutjit reads {OWN_CONFIG['version']}; upgrade it")
+            return Description(has_model_names=True)
     description = Description(may_be_swizzled=any(c.word("quant_method") == "modelopt" for c in embedded))
+    description.shows_row_major = description.may_be_swizzled and any(
+        scales.ndim == 2 and layouts.scale_extents("128x4", *scales.shape) != scales.shape
+        for name, scales in stored.tensors.items()
+        if name.endswith("weight_scale") and f"{name}_2" in stored.tensors
+    )
     for config in (
         model.child("quantization_config"),
         model.child("text_config").child("quantization_config"),

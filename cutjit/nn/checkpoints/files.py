@@ -3,8 +3,8 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ class Stored:
     tensors: Tensors
     metadata: dict[Path, dict[str, str]]
     """The text in each shard's header."""
+    shards: dict[str, Path]
+    """The file of each tensor."""
 
 
 def parse_json(text: bytes, source: object) -> Any:
@@ -109,12 +111,12 @@ def _locate(path: Path) -> tuple[list[Path], dict[str, Path]]:
     return shards, places
 
 
-def _read_shard(shard: Path) -> tuple[Tensors, dict[str, str]]:
+def _read_shard(shard: Path, names: Iterable[str] | None = None) -> tuple[Tensors, dict[str, str]]:
     if not shard.is_file():
         raise OperandError(f"{shard} does not exist. Name a local file or folder, with all its shards.")
     try:
         with safe_open(shard, framework="pt") as file:
-            names = file.keys()
+            names = file.keys() if names is None else names
             return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
     except (SafetensorError, RuntimeError) as error:
         raise OperandError(
@@ -122,16 +124,25 @@ def _read_shard(shard: Path) -> tuple[Tensors, dict[str, str]]:
         ) from None
 
 
-def _read(path: Path) -> Stored:
-    shards, places = _locate(path)
-    stored = Stored(path, path if path.is_dir() else path.parent, {}, {})
+def _locate_listed(shards: Sequence[Path]) -> tuple[list[Path], dict[str, Path]]:
+    """The same shards, and their index if one lists just these."""
+    for index in _visible(shards[0].parent, "*.safetensors.index*.json") if len(shards) > 1 else ():
+        if set((places := _read_index(index)).values()) == set(shards):
+            _check_none_is_left_out(shards, index)
+            return list(shards), places
+    return list(shards), {}
+
+
+def _read(path: Path, listed: Sequence[Path]) -> Stored:
+    shards, places = _locate_listed(listed) if listed else _locate(path)
+    stored = Stored(path, path if path.is_dir() else path.parent, {}, {}, {})
     for shard in shards:
         tensors, stored.metadata[shard] = _read_shard(shard)
         # The index picks among copies. What it does not list is read too, as transformers reads it.
         for name in (name for name in tensors if places.get(name, shard) == shard):
             if name in stored.tensors:
                 raise OperandError(f"{name} is in {shard.name} and in another file of {path}; name one file.")
-            stored.tensors[name] = tensors[name]
+            stored.tensors[name], stored.shards[name] = tensors[name], shard
     for name, shard in places.items():
         if name not in stored.tensors:
             raise OperandError(
@@ -140,9 +151,25 @@ def _read(path: Path) -> Stored:
     return stored
 
 
-def read(path: Path) -> Stored:
-    """The checkpoint in a safetensors file, an index of shards, or their folder."""
+def read(path: Path, listed: Sequence[Path] = ()) -> Stored:
+    """The checkpoint in a safetensors file, an index of shards, or their folder; or in `listed` shards."""
     try:
-        return _read(path)
+        return _read(path, listed)
     except OSError as error:
         raise OperandError(f"{path} cannot be read: {error}.") from None
+
+
+def hollow(stored: Stored) -> Stored:
+    """With the tensors on the meta device, so that no file stays mapped."""
+    return replace(stored, tensors={name: tensor.to("meta") for name, tensor in stored.tensors.items()})
+
+
+def reread(stored: Stored, names: Iterable[str]) -> Stored:
+    """Only these tensors, mapped anew. The memory of what was read from them is freed when they are."""
+    by_shard = defaultdict(list)
+    for name in names:
+        by_shard[stored.shards[name]].append(name)
+    tensors: Tensors = {}
+    for shard, its_names in by_shard.items():
+        tensors |= _read_shard(shard, its_names)[0]
+    return replace(stored, tensors=tensors)
