@@ -104,6 +104,10 @@ def drawn(seed: int) -> dict[str, Sequence[AnyCase]]:
             Case("gemm", *W4A16, m, n, k, prepared=True, note=note) for m, n, k, note in _shapes(draw)
         ],
         "blind_moe": [LayerCase(note, *layer, _rows(draw, 1, _MOST_ROWS)) for note, layer in models],
+        "blind_w4a8": [
+            Case("gemm", *MX_W4A16, m, n, k, a_format="fp8_rowwise", note=note)
+            for m, n, k, note in _shapes(draw)
+        ],
     }
 
 

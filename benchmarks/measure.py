@@ -46,6 +46,8 @@ def _for_product(case: Case, lineup: Lineup) -> tuple[Probe, Makers, Makers]:
         own["cutjit list"] = ours.group_list
     if case.gating or any(operand.result for operand in case.config.operands):
         own["cutjit plain"] = ours.plain
+    if case.a_format:
+        own["cutjit nvfp4"] = ours.nvfp4
     for number, config in enumerate(lineup.configs, start=1):
         own[f"config {number}"] = partial(ours.operation, config=config)
     if lineup.tune and case.op != "quantize":

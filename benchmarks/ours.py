@@ -37,6 +37,7 @@ def operation(case: Case, probe: Probe, config: dict[str, Any] | None = None) ->
             "epilogue": case.epilogue,
             "gating": case.gating,
             "quantize_a": case.quantize_a,
+            "a_format": case.a_format,
             "config": config,
         }
         function = partial(getattr(cutjit, case.op), **{name: v for name, v in options.items() if v})
@@ -47,6 +48,12 @@ def plain(case: Case, probe: ProductProbe) -> Contender:
     """The same product with no epilogue: of width 2N if it is gated."""
     bare = dataclasses.replace(case, n=case.weight_rows, epilogue=None, gating=None)
     return operation(bare, make_probe(bare.config, bare.shape, has_global_scales=False))
+
+
+def nvfp4(case: Case, probe: ProductProbe) -> Contender:
+    """The same product with NVFP4 weights."""
+    twin = dataclasses.replace(case, b="nvfp4")
+    return operation(twin, make_probe(twin.config, twin.shape, has_global_scales=False))
 
 
 def tuned(case: Case, probe: Probe) -> Contender:

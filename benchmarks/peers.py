@@ -56,6 +56,15 @@ def cublas(case: Case, probe: ProductProbe) -> Contender:
         x, weights = probe.operands
         scales = probe.keywords["alpha"], torch.ones((), device="cuda")
         return peer(probe, lambda w: torch._scaled_mm(x, w.mT, *scales, out_dtype=torch.bfloat16), weights)
+    if case.b == "fp8_128x128":
+        a, b = probe.operands
+        x, x_scales = a.data.view(torch.float8_e4m3fn), a.scales.T.contiguous().T
+        return peer(
+            probe,
+            lambda w, scales: torch._scaled_mm(x, w.mT, x_scales, scales.mT, out_dtype=torch.bfloat16),
+            b.data.view(torch.float8_e4m3fn),
+            b.scales,
+        )
     x, weights = _decoded(case, probe)
     if case.op == "grouped_gemm":
         return peer(probe, lambda w: torch._grouped_mm(x, w.mT, offs=probe.keywords["offsets"]), weights)
@@ -64,20 +73,24 @@ def cublas(case: Case, probe: ProductProbe) -> Contender:
     return peer(probe, _gated(case, lambda w: multiply(x, w.mT, out=out)), weights)
 
 
+def _humming_weights(format: str) -> dict[str, object]:
+    if format == "fp8_128x128":
+        return {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128}
+    scale_dtype = "float8e4m3" if format == "nvfp4" else "float8e8m0"
+    return {"dtype": "float4e2m1", "scale_dtype": scale_dtype, "group_size": BLOCK_FORMATS[format].block}
+
+
 def humming_layer(stored: BlockScaled, *, n_multiple: int = 128, a_format: str | None = None) -> Any:
-    """Row-major FP4 weights, or a stack of them, repacked. With `a_format`, it rounds A to fp8 by rows."""
+    """Row-major weights, or a stack of them, repacked for an A that is 16-bit or in `a_format`."""
     from humming.layer import HummingLayer
 
+    fp8_input = {"dtype": "float8e4m3", "group_size": 128 if a_format == "fp8_1x128" else 0}
     with torch.device("cuda"):
         layer = HummingLayer(
             shape_n=stored.shape[-2],
             shape_k=stored.shape[-1],
-            weight_config={
-                "dtype": "float4e2m1",
-                "scale_dtype": "float8e4m3" if stored.format == "nvfp4" else "float8e8m0",
-                "group_size": BLOCK_FORMATS[stored.format].block,
-            },
-            input_config={"dtype": "float8e4m3"} if a_format else None,
+            weight_config=_humming_weights(stored.format),
+            input_config=fp8_input if a_format else None,
             num_experts=stored.shape[0] if stored.ndim == 3 else None,
             pad_n_to_multiple=n_multiple,
             pad_k_to_multiple=128,
@@ -89,27 +102,41 @@ def humming_layer(stored: BlockScaled, *, n_multiple: int = 128, a_format: str |
     return layer
 
 
-def humming(case: Case, probe: ProductProbe, use_pdl: bool) -> Contender:
+def humming(case: Case, probe: ProductProbe, use_pdl: bool, has_m_major_scales: bool = False) -> Contender:
     from humming.forward import humming_forward
     from humming.tune import get_heuristics_config
 
     stored = _stored(probe)
-    x = _decoded(case, probe)[0].reshape(-1, case.k)
+    x, input_scale, a_format = _decoded(case, probe)[0].reshape(-1, case.k), None, case.a_format
+    if a_format:
+        x = probe.operands[0]  # Humming rounds it within the call, as cutjit does.
+    elif case.a == "fp8_1x128":
+        x, scales, a_format = (
+            probe.operands[0].data.view(torch.float8_e4m3fn),
+            probe.operands[0].scales,
+            case.a,
+        )
+        input_scale = scales.T.contiguous() if has_m_major_scales else scales
     # A batched GEMV is groups of one row.
     group_rows = case.m if isinstance(case.m, tuple) else (1,) * case.batch if case.batch > 1 else ()
-    layer = humming_layer(stored)
+    layer = humming_layer(stored, a_format=a_format)
 
-    gemm_type = "grouped_contiguous" if group_rows else "dense"
-    tuning = get_heuristics_config(layer.humming_config, shape_m=len(x), gemm_type=gemm_type)
+    compute = {
+        "gemm_type": "grouped_contiguous" if group_rows else "dense",
+        "use_m_major_input_scale": has_m_major_scales,
+    }
+    tuning = get_heuristics_config(layer.humming_config, shape_m=len(x), **compute)
     starts = list(itertools.accumulate(group_rows, initial=0))
     forward = partial(
         humming_forward,
         layer.humming_config,
         x,
-        outputs=x.new_empty(len(x), stored.shape[-2]),
+        outputs=x.new_empty(len(x), stored.shape[-2], dtype=torch.bfloat16),
+        input_scale=input_scale,
+        use_pdl=use_pdl,
         weight_scale_2=getattr(layer, "weight_scale_2", None),
         expert_layout=torch.tensor(starts, device="cuda") if group_rows else None,
-        compute_config=json.dumps({"gemm_type": gemm_type}),
+        compute_config=json.dumps(compute),
         tuning_config=json.dumps(tuning | {"use_pdl": use_pdl}),
     )
     contender = peer(
@@ -157,8 +184,9 @@ def peers_of(case: Case) -> dict[str, Callable[..., Contender]]:
         return {name: partial(torch_gelu, is_compiled=name == "compiled") for name in ("eager", "compiled")}
     if case.b not in BLOCK_FORMATS:
         return {"cuBLAS": cublas}
-    return {
-        "cuBLAS": cublas,
-        "Humming": partial(humming, use_pdl=False),
-        "Humming+PDL": partial(humming, use_pdl=True),
+    modes = {"": False} | ({" M-major": True} if case.a == "fp8_1x128" else {})
+    return {"cuBLAS": cublas} | {
+        f"Humming{'+PDL' * use_pdl}{mode}": partial(humming, use_pdl=use_pdl, has_m_major_scales=is_m_major)
+        for mode, is_m_major in modes.items()
+        for use_pdl in (False, True)
     }

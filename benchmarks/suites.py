@@ -5,7 +5,7 @@ from typing import Any
 
 from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.family import LayerShape, Shape
-from cutjit.codegen.formats import BLOCK_FORMATS
+from cutjit.codegen.formats import BYTE_SCALED_FORMATS
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Case:
     batch: int = 1
     scale_layout: str = "128x4"
     quantize_a: bool = False
+    a_format: str | None = None
     prepared: bool = False
     epilogue: str | None = None
     gating: str | None = None
@@ -47,12 +48,13 @@ class Case:
             out_dtype=self.out_dtype,
             epilogue=self.epilogue,
             gating=self.gating,
-            quantize_a=self.quantize_a or None,
+            quantize_a=self.quantize_a or bool(self.a_format) or None,
+            a_format=self.a_format,
             b_layout="prepared" if self.prepared else None,
             **{
                 f"{name}_scale_layout": self.scale_layout
                 for name in formats
-                if formats[name] in BLOCK_FORMATS
+                if formats[name] in BYTE_SCALED_FORMATS
             },
         )
 
@@ -117,6 +119,7 @@ W4A16 = ("bfloat16", "nvfp4", "bfloat16")
 MX_W4A16 = ("bfloat16", "mxfp4", "bfloat16")
 _BF16 = ("bfloat16", "bfloat16", "bfloat16")
 _FP8 = ("float8_e4m3fn", "float8_e4m3fn", "bfloat16")
+_BLOCK8 = ("fp8_1x128", "fp8_128x128", "bfloat16")
 
 _DENSE_SHAPES = (
     (4096, 4096, 4096),
@@ -187,6 +190,13 @@ SUITES = {
         )
     ],
     "w4a16": [Case("gemm", *W4A16, m, 8192, 8192, prepared=True) for m in (1, 16, 64, 256, 4096)],
+    "w4a8": [
+        Case("gemm", *MX_W4A16, m, 8192, 8192, a_format="fp8_rowwise") for m in (16, 64, 256, 1024, 4096)
+    ],
+    "block8": [
+        Case("gemm", *_BLOCK8, *shape)
+        for shape in (*((m, 8192, 8192) for m in (16, 256, 4096)), (1024, 1536, 7168), (6144, 7168, 2048))
+    ],
     "dense": [
         Case("gemm", *formats, *shape, epilogue=epilogue, note=note)
         for note, formats, epilogue in (("bf16", _BF16, None), ("fp8", _FP8, "alpha * acc"))

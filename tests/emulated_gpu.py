@@ -6,6 +6,7 @@ strides as a real kernel would, holds them to the family's alignment, and comput
 
 import ctypes
 import dataclasses
+import functools
 import math
 
 import bounded
@@ -198,8 +199,7 @@ def _multiplied(resolved, problem, arguments, up_fields):
         a = reference.quantized(
             a.nan_to_num(), config.rounded_format, global_scale=factor, scale_rounding=config.scale_rounding
         )
-    rounds = (config.rounded_format or config.a) in reference.FP8_BLOCKS and config.b in ("nvfp4", "mxfp4")
-    values = reference.beside_fp8 if rounds else reference.decode
+    values = functools.partial(reference.as_multiplied, a_format=config.rounded_format or config.a)
     if not config.takes_up:
         rows = 2 * n if config.gating else n
         b = _operand(config, "b", problem._replace(n=rows), arguments, batch, needs)

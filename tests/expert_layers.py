@@ -35,7 +35,8 @@ def random_layer(
     else:
         gate_up = _weights(format, experts, 2 * width, hidden, by_row=True, **layouts)
     return {
-        "x": random_tensor(dtype, tokens, hidden) * (hidden**-0.5 if format == "mxfp4" else 1),
+        "x": random_tensor(dtype, tokens, hidden)
+        * (hidden**-0.5 if format in ("mxfp4", *reference.FP8_BLOCKS) else 1),
         "gate_up": gate_up,
         "down": _weights(format, experts, hidden, width, **layouts),
         "gating": gating,
@@ -67,26 +68,29 @@ def _scale(given, expert):
 def expected(
     x, gate_up, down, expert_ids, expert_weights, *, activation="silu(gate) * up", gating="halves",
     gate_up_bias=None, down_bias=None, residual=None, expert_map=None, quantize_a=False,
-    a_global_scale=(None, None), **how,
+    a_format=None, a_global_scale=(None, None), **how,
 ):  # fmt: skip
     matrices = gate_up if isinstance(gate_up, tuple) else [gate_up]
+    if quantize_a and not a_format:
+        a_format = "fp8_1x128" if down.format == "fp8_128x128" else down.format
+    sum_ulp = 4 * reference.HOPPER_FP8_ULP * (a_format in reference.FP8_BLOCKS)
     top_k, chosen = expert_ids.shape[1], reference.experts_of(expert_ids, expert_map, down.shape[0])
     values, slack = (x.new_zeros(len(chosen), x.shape[1], dtype=torch.float64) for _ in range(2))
     for expert in set(chosen.tolist()) - {-1}:
         slots = (chosen == expert).nonzero()[:, 0]
         scales = [_scale(each, expert) for each in a_global_scale]
-        tokens = reference.quantized(x, down.format, global_scale=scales[0]) if quantize_a else x
-        first = torch.cat([reference.decode(each[expert]) for each in matrices])
-        sums = reference.accumulated(tokens[slots // top_k], first)
+        tokens = reference.quantized(x, a_format, global_scale=scales[0]) if a_format else x
+        first = torch.cat([reference.as_multiplied(each[expert], a_format) for each in matrices])
+        sums = reference.accumulated(tokens[slots // top_k], first, sum_ulp)
         sums = sums if gate_up_bias is None else sums + gate_up_bias[expert]
         hidden = _rounded(
             bounded.program(bounded.gate_and_up(sums, gating), activation, {})[0],
-            (lambda v, s=scales[1]: reference.quantized(v, down.format, global_scale=s))
-            if quantize_a
+            (lambda v, s=scales[1]: reference.quantized(v, a_format, global_scale=s))
+            if a_format
             else (lambda v: v.to(x.dtype)),
         )
-        second = reference.decode(down[expert])
-        result = reference.accumulated(hidden.values, second)
+        second = reference.as_multiplied(down[expert], a_format)
+        result = reference.accumulated(hidden.values, second, sum_ulp)
         result = Expected(result.values, result.slack + hidden.slack @ second.abs().T)
         result = result if down_bias is None else result + down_bias[expert]
         result = result * expert_weights.flatten()[slots, None].float()

@@ -224,6 +224,12 @@ def quantized(x, format, *, global_scale=None, scale_rounding="even"):
     return (magnitudes.double() * blocks.sign() * unit).flatten(-2)
 
 
+def as_multiplied(b, a_format):
+    """The float64 values that weights have beside an A of this format."""
+    rounds = a_format in FP8_BLOCKS and getattr(b, "format", None) in ("nvfp4", "mxfp4")
+    return beside_fp8(b) if rounds else decode(b)
+
+
 def accumulated(a, b, sum_ulp=0.0):
     """`a @ b.T`, with the error that fp32 accumulation may add.
 

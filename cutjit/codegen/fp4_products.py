@@ -38,7 +38,7 @@ def layout_refusal(config: KernelConfig, shape: Shape, *, loads_by_tiles: bool =
         element, layout, name, rows = config.a, config.a_layout, "M", shape.m
     assert element is not None and layout is not None
     tile = DATA_LAYOUTS[layout]
-    if shape.k % (k_multiple := max(tile.columns, BLOCK_FORMATS[element].block)):
+    if shape.k % (k_multiple := max(tile.columns, BLOCK_FORMATS[element].k_multiple)):
         return f"K={shape.k} must be a multiple of {k_multiple}"
     if rows % tile.rows:
         return f"{name}={rows} must be a multiple of {tile.rows}"

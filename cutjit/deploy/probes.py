@@ -21,6 +21,7 @@ from cutjit.codegen.operands import KEYWORDS, Operand
 from cutjit.deploy import timing
 from cutjit.deploy.expected import Expected, product, through_epilogue
 from cutjit.runtime.block_scaled import BlockScaled
+from cutjit.runtime.ops.quantize import as_multiplied
 from cutjit.runtime.tensors import quantize_torch, relayout
 from cutjit.runtime.tensors.global_scales import GlobalScale
 
@@ -32,6 +33,10 @@ _GLOBAL_SCALE = 0.8125
 
 def values_of(matrix: Matrix) -> torch.Tensor:
     return matrix.dequantize(torch.float64) if isinstance(matrix, BlockScaled) else matrix.double()
+
+
+def _multiplied(matrix: Matrix, beside: str | None) -> torch.Tensor:
+    return values_of(as_multiplied(matrix, beside) if isinstance(matrix, BlockScaled) else matrix)
 
 
 def encoded(
@@ -227,7 +232,9 @@ class ProductProbe(Probe):
             a = encoded(
                 a, str(self._config.rounded_format), global_scale, rounding=self._config.scale_rounding
             )
-        return values_of(a), torch.cat([*map(values_of, b)], dim=-2) if isinstance(b, tuple) else values_of(b)
+        formats = self._config.rounded_format or self._config.a, self._config.b
+        weights = [_multiplied(each, formats[0]) for each in (b if isinstance(b, tuple) else (b,))]
+        return _multiplied(a, formats[1]), torch.cat(weights, dim=-2) if len(weights) > 1 else weights[0]
 
     def _spread(self, operand: Operand) -> torch.Tensor:
         """An epilogue's operand, shaped to broadcast against the accumulators, [..., M, N]."""

@@ -109,3 +109,15 @@ def test_scaled_mm_on_fp8(shapes):
     assert cutjit.scaled_mm(a, b.t(), scale_a, scale_b, bias, out=out) is out
     scaled = a.double() * scale_a, b.double() * scale_b.t()
     assert_product(out, *scaled, bias=bias, sum_ulp=reference.HOPPER_FP8_ULP)
+
+
+@pytest.mark.parametrize(
+    "formats", [("fp8_1x128", "fp8_128x128"), ("fp8_1x128", "fp8_1x128"), ("fp8_128x128", "fp8_1x128")]
+)
+def test_scaled_mm_on_fp8_in_blocks(formats):
+    a, b = random_operand(formats[0], 140, 400), random_operand(formats[1], 272, 400)
+    scale_a, bias = a.scales.t().contiguous().t(), random_tensor("bfloat16", 272)
+    out = cutjit.scaled_mm(
+        a.data.view(E4M3), b.data.view(E4M3).t(), scale_a, b.scales.t(), bias, None, bias.dtype
+    )
+    assert_product(out, a, b, bias=bias, sum_ulp=4 * reference.HOPPER_FP8_ULP)

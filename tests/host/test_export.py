@@ -43,7 +43,7 @@ def load(monkeypatch, tmp_path):
 
 def operand(config, name, *shape):
     format, layout = getattr(config, name), getattr(config, f"{name}_layout") or "row_major"
-    if format not in reference.BLOCKS:
+    if format not in reference.BLOCKS | reference.FP8_BLOCKS:
         tensor = random_tensor(format, *shape)
         return tensor.mT.contiguous().mT if layout == "column_major" else tensor
     scale_layout = getattr(config, f"{name}_scale_layout")
@@ -65,7 +65,8 @@ def problem(config, batch):
     named |= {"beta": 0.25} if "beta" in named else {}
     given = plain("a", a) | plain("b", b) | named
     if config.quantize_a:
-        a = reference.quantized(a, config.b, scale_rounding=config.scale_rounding)
+        a = reference.quantized(a, config.rounded_format, scale_rounding=config.scale_rounding)
+    b = reference.as_multiplied(b, config.rounded_format or config.a)
     if offsets is not None:
         return given | {"offsets": offsets}, reference.grouped_gemm(a, b, offsets, config.epilogue, **named)
     return given, (reference.gemm if has_n else reference.gemv)(a, b, config.epilogue, **named)

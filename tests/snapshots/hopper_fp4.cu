@@ -1,5 +1,5 @@
 // gemm: nvfp4 x nvfp4 -> float16 on sm_90a, decoding FP4 in registers into wgmma.
-#include "hopper_fp4/gemm.cuh"
+#include "hopper_fp4/product.cuh"
 
 namespace {
 
@@ -39,13 +39,14 @@ struct Config {
   static constexpr bool kHasPrepass = false;
   static constexpr int kConsumerWarpgroups = 2;
 
-  static constexpr int kStages = 5, kExpandedStages = 2;
+  static constexpr int kStages = 5;
   static constexpr bool kHasOwnInbox = false;
   static constexpr int kSmemBudgetBytes = 168448;
   static constexpr int kBlocksPerSm = 1;
+  static constexpr int kExpandedStages = 2;
 };
 
-using Gemm = hopper::Fp4Gemm<Config>;
+using Gemm = hopper::Gemm<hopper::Fp4Product<Config>>;
 
 }  // namespace
 

@@ -7,6 +7,7 @@ import torch
 from cutjit.errors import OperandError
 from cutjit.runtime.block_scaled import BlockScaled
 from cutjit.runtime.ops import operations
+from cutjit.runtime.tensors import fp8_torch, layouts
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _OUT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -15,6 +16,7 @@ _BLOCK_FORMATS = {
     (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu): "mxfp4",
     (torch.float8_e4m3fn, torch.float8_e8m0fnu): "mxfp8",
 }
+_FP8_BLOCK_PAIRS = (("fp8_1x128", "fp8_128x128"), ("fp8_1x128", "fp8_1x128"), ("fp8_128x128", "fp8_1x128"))
 
 
 def _check_matrices(tensors: dict[str, torch.Tensor]) -> None:
@@ -42,6 +44,31 @@ def _out_dtype(out_dtype: torch.dtype | None, out: torch.Tensor | None, input: t
     return dtype
 
 
+def _in_blocks(
+    input: torch.Tensor, weights: torch.Tensor, scale_a: torch.Tensor, scale_b: torch.Tensor
+) -> tuple[BlockScaled, BlockScaled]:
+    """torch's pairs of 1x128 and 128x128 blocks. Its scales may be column-major, and are then copied."""
+    shapes = {
+        (a, b): (
+            layouts.scale_shape(a, input.shape, "row_major"),
+            layouts.scale_shape(b, weights.shape, "row_major")[::-1],
+        )
+        for a, b in _FP8_BLOCK_PAIRS
+    }
+    for (a_format, b_format), (a_shape, b_shape) in shapes.items():
+        if scale_a.shape == a_shape and scale_b.shape == b_shape:
+            if not input.dtype == weights.dtype == torch.float8_e4m3fn:
+                raise OperandError("Scales for blocks need torch.float8_e4m3fn on both sides.")
+            a = BlockScaled(input, fp8_torch.as_1x128(scale_a, a_format, input.shape), "fp8_1x128")
+            return a, BlockScaled(weights, scale_b.t().contiguous(), b_format)
+    blockwise = " or ".join(f"{list(a_shape)} and {list(b_shape)}" for a_shape, b_shape in shapes.values())
+    raise OperandError(
+        f"scale_a has shape {list(scale_a.shape)} and scale_b has {list(scale_b.shape)}, but fp8 scales "
+        f"must be per tensor (one element each) or per row ([{len(input)}, 1] and [1, {len(weights)}]), or "
+        f"for 1x128 and 128x128 blocks ({blockwise})."
+    )
+
+
 def scaled_mm(
     input: torch.Tensor,
     mat2: torch.Tensor,
@@ -56,9 +83,9 @@ def scaled_mm(
 ) -> torch.Tensor:
     """`input` [M, K] times `mat2` [K, N], each with its scales, as `torch._scaled_mm` takes them.
 
-    It takes NVFP4, MXFP4 and MXFP8 with scales in the 128x4 layout, and fp8 with float32 scales per tensor or
-    per row. `use_fast_accum` permits a coarser sum, which is never used. Raises `OperandError`, naming the
-    case, for anything else.
+    It takes NVFP4, MXFP4 and MXFP8 with scales in the 128x4 layout, and fp8 with float32 scales per tensor,
+    per row, or for blocks of 1x128 and 128x128. `use_fast_accum` permits a coarser sum, which is never
+    used. Raises `OperandError`, naming the case, for anything else.
     """
     _check_matrices({"input": input, "mat2": mat2, "scale_a": scale_a, "scale_b": scale_b})
     if scale_result is not None:
@@ -86,11 +113,7 @@ def scaled_mm(
         )
     m, n = input.shape[0], weights.shape[0]
     if scale_a.shape != (m, 1) or scale_b.shape != (1, n):
-        raise OperandError(
-            f"scale_a has shape {list(scale_a.shape)} and scale_b has {list(scale_b.shape)}, but fp8 scales "
-            f"must be per tensor (one element each) or per row ([{m}, 1] and [1, {n}]). Scales for 1x128 or "
-            "128x128 blocks are not supported."
-        )
+        return _gemm(*_in_blocks(input, weights, scale_a, scale_b), out=out, out_dtype=dtype, bias=bias)
     return _gemm(
         input,
         weights,

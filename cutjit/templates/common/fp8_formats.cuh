@@ -13,4 +13,9 @@ using Fp8Rowwise = FloatScaled<1, 0>;
 using Fp8By1x128 = FloatScaled<1, 128>;
 using Fp8By128x128 = FloatScaled<128, 128>;
 
+template <class Format>
+constexpr bool kIsFloatScaled = false;
+template <int BlockRows, int Block>
+constexpr bool kIsFloatScaled<FloatScaled<BlockRows, Block>> = true;
+
 }  // namespace cutjit

@@ -8,7 +8,7 @@
 #include <cute/arch/copy_sm90.hpp>
 
 #include "common/memory.cuh"
-#include "hopper_fp4/traits.cuh"
+#include "hopper_fp4/tokens.cuh"
 
 namespace cutjit::hopper {
 

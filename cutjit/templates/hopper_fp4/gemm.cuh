@@ -1,28 +1,27 @@
-// The host side of the Hopper FP4 family: workspace, tensor maps and launches.
+// The host side of the kernel: workspace, tensor maps and launches.
 #pragma once
 
 #include "hopper_fp4/kernel.cuh"
-#include "hopper_fp4/prepass.cuh"
 
 namespace cutjit::hopper {
 
 // The workspace holds the reductions' partial results, the kernel's list of groups, the prepass's, stream-K's
 // sums, and each group's expanded A.
-template <class Config>
-class Fp4Gemm {
-  using Traits = hopper::Traits<Config>;
+template <class Product>
+class Gemm {
+  using Traits = hopper::Traits<Product>;
   using Entry = typename Traits::Entry;
-  using Epilogue = typename Config::Epilogue;
-  using Pass = Prepass<Config>;
+  using Epilogue = typename Traits::Epilogue;
+  using Pass = typename Product::Prepass;
   using Reductions = typename Traits::Reductions;
 
  public:
   static constexpr int kSmemBytes = sizeof(typename Traits::Shared);
-  static_assert(kSmemBytes <= Config::kSmemBudgetBytes, "the family's legality rule has miscounted");
+  static_assert(kSmemBytes <= Traits::kSmemBudgetBytes, "the family's legality rule has miscounted");
 
   static size_t workspace_bytes(Problem const* problems, int count) {
     size_t bytes = tables_bytes(count) + handover_bytes(*problems), spare_bytes = 0;
-    for (Problem const* problem = problems; Config::kHasPrepass && problem != problems + count; ++problem) {
+    for (Problem const* problem = problems; Traits::kHasPrepass && problem != problems + count; ++problem) {
       bytes += Pass::expanded_bytes(*problem);
       spare_bytes =
           std::max<size_t>(spare_bytes, Traits::spare_rows(*problem) * Pass::expanded_strides(*problem).row);
@@ -41,46 +40,46 @@ class Fp4Gemm {
                         void* stream) {
     int64_t const tiles = Tiling<Traits>::most_tiles(problems, count);
     if (tiles == 0) return nullptr;
-    if (tiles > INT_MAX / Config::kSplitK) return "the problem has more tiles than a grid has blocks";
+    if (tiles > INT_MAX / Traits::kSplitK) return "the problem has more tiles than a grid has blocks";
 
     Reductions reductions(workspace);
     char* const base = static_cast<char*>(workspace) + Reductions::bytes(problems, count);
     char* const first_expanded = base + tables_bytes(count) + handover_bytes(*problems);
     char* expanded = first_expanded;
     typename Traits::Params params;
-    if constexpr (Config::kStreamK) {
+    if constexpr (Traits::kStreamK) {
       if (Error error = params.handover.place(base + tables_bytes(count), resident_blocks(*problems)))
         return error;
     }
-    params.all_by_tma = params.has_weights_by_tma = true;
-    params.is_held_back = Config::kHasPrepass && Pass::holds_back(*problems);
+    params.has_weights_by_tma = true;
+    params.all_by_tma = !Traits::kHasOwnCopies;
+    params.is_held_back = Traits::kHasPrepass && Pass::holds_back(*problems);
     Error error = params.calls.fill(count, base, stream, [&](int i, Entry& entry) -> Error {
       static_cast<CallOf<Epilogue>&>(entry) = reductions.redirected(problems, arguments, i);
       if constexpr (Traits::kGathers) {
         entry.routing = routing_of<Epilogue>(arguments);
         if (entry.problem.a.data.row >> 32) return "the rows of an indexed A must be less than 4 GiB apart";
       }
-      if constexpr (Config::kHasPrepass) {
-        entry.arguments.a.data = expanded;
-        entry.problem.a.data = Pass::expanded_strides(problems[i]);
+      if constexpr (Traits::kHasPrepass) {
+        Pass::redirect(entry, expanded);
         expanded += Pass::expanded_bytes(problems[i]);
       }
       return plan(entry, params);
     });
-    if constexpr (Config::kHasPrepass) {
+    if constexpr (Traits::kHasPrepass) {
       if (error) return error;
-      error = launch_prepass<Config>(problems, arguments, count, base + entries_bytes(count), first_expanded,
-                                     stream);
+      error = Pass::launch(problems, arguments, count, base + entries_bytes(count), first_expanded, stream);
     }
     if (error) return error;
 
     int64_t const blocks = grid_blocks(*problems, tiles);
-    bool const is_alone = Config::kBlocksPerSm == 1 || blocks <= problems->sm_count;
+    bool const is_alone = Traits::kBlocksPerSm == 1 || blocks <= problems->sm_count;
     // Launches differ in the shared memory that they ask for, so the most is allowed here.
-    if (Error error = allow_smem<fp4_gemm<Traits>>(kAloneSmemBytes, /* most_carveout = */ true)) return error;
+    if (Error error = allow_smem<multiply_tiles<Traits>>(kAloneSmemBytes, /* most_carveout = */ true))
+      return error;
     LaunchShape const shape{dim3(blocks), Traits::kThreads, is_alone ? kAloneSmemBytes : kSmemBytes,
-                            Config::kSplitK, /* overlap = */ true};
-    return cutjit::launch<fp4_gemm<Traits>>(shape, params, stream);
+                            Traits::kSplitK, /* overlap = */ true};
+    return cutjit::launch<multiply_tiles<Traits>>(shape, params, stream);
   }
 
   // Blocks that start while the previous grid ends go wherever there is room, two to an SM while others stay
@@ -88,30 +87,30 @@ class Fp4Gemm {
   static constexpr int kAloneSmemBytes = std::max(kSmemBytes, 114 * 1024);
 
   static int64_t grid_blocks(Problem const& problem, int64_t tiles) {
-    if (Config::kSplitK > 1) return tiles * Config::kSplitK;
-    return Config::kStreamK ? resident_blocks(problem) : std::min(tiles, resident_blocks(problem));
+    if (Traits::kSplitK > 1) return tiles * Traits::kSplitK;
+    return Traits::kStreamK ? resident_blocks(problem) : std::min(tiles, resident_blocks(problem));
   }
 
-  static int64_t resident_blocks(Problem const& problem) { return problem.sm_count * Config::kBlocksPerSm; }
+  static int64_t resident_blocks(Problem const& problem) { return problem.sm_count * Traits::kBlocksPerSm; }
 
   static size_t handover_bytes(Problem const& problem) {
-    size_t const bytes = Config::kStreamK ? Traits::Handover::workspace_bytes(resident_blocks(problem)) : 0;
+    size_t const bytes = Traits::kStreamK ? Traits::Handover::workspace_bytes(resident_blocks(problem)) : 0;
     return ceil_div<size_t>(bytes, 256) * 256;
   }
 
   static size_t entries_bytes(int count) {
-    return GroupList<Config::kGrouping, Entry>::workspace_bytes(count);
+    return GroupList<Traits::kGrouping, Entry>::workspace_bytes(count);
   }
 
   static size_t tables_bytes(int count) {
-    size_t const jobs_bytes = Config::kHasPrepass ? Pass::Jobs::workspace_bytes(count) : 0;
+    size_t const jobs_bytes = Traits::kHasPrepass ? Pass::Jobs::workspace_bytes(count) : 0;
     return ceil_div<size_t>(entries_bytes(count) + jobs_bytes, 256) * 256;
   }
 
   static int box_height(Problem const& problem, int index) {
-    if (Traits::kHeights > 1) return Config::Mmas::kWidths[index];
-    if (Config::kGrouping == Grouping::kOffsets) return Config::kTileM;
-    return Config::Mmas::fitted_width(problem.m, ceil_div<int64_t>(problem.m, Config::kTileM));
+    if (Traits::kHeights > 1) return Traits::Mmas::kWidths[index];
+    if (Traits::kGrouping == Grouping::kOffsets) return Traits::kTileM;
+    return Traits::Mmas::fitted_width(problem.m, ceil_div<int64_t>(problem.m, Traits::kTileM));
   }
 
   static Error plan(Entry& entry, typename Traits::Params& params) {

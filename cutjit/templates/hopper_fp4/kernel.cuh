@@ -6,16 +6,15 @@
 #include <algorithm>
 
 #include "hopper_fp4/epilogue.cuh"
-#include "hopper_fp4/expander.cuh"
 #include "hopper_fp4/loader.cuh"
 #include "hopper_fp4/reduction.cuh"
 
-// The host's pass would parse CuTe's thousands of wgmma atoms twice, and instantiate the kernel, for nothing.
-#ifdef __CUDA_ARCH__
-#include "hopper_fp4/mainloop.cuh"
-#endif
-
 namespace cutjit::hopper {
+
+// A product with an expander defines it.
+template <class Traits>
+__device__ __forceinline__ void run_expander(typename Traits::Params const&, typename Traits::Shared&,
+                                             int warp);
 
 #ifdef __CUDA_ARCH__
 template <class Traits>
@@ -26,11 +25,11 @@ __device__ __forceinline__ void run_consumer(typename Traits::Params const& para
     shared.queue.ring.leave();
     return;
   }
-  Mainloop<Traits> mainloop;
+  typename Traits::template Mainloop<Traits> mainloop;
   wait_for_previous_grid();
   shared.queue.template for_each<(Traits::kSplitK > 1)>([&](Tile const& tile) {
     TileWriter<Traits> const writer(params.calls[tile.group], tile);
-    typename Mainloop<Traits>::Accumulators sums;
+    typename decltype(mainloop)::Accumulators sums;
     mainloop.run(params, shared, tile, sums);
     if constexpr (Traits::kStreamK) {
       if (tile.hands_over) return params.handover.give(tile, sums);
@@ -52,10 +51,8 @@ __device__ __forceinline__ void run_consumer(typename Traits::Params const& para
 template <class Traits>
 struct Registers {
   static constexpr int kWarpgroups = Traits::kThreads / kWarpgroupThreads, kConsumers = Traits::kConsumers;
-  static constexpr int kLoader = Traits::kHasExpander ? 40 : 56, kExpander = Traits::kHasExpander ? 56 : 0;
-  // With fewer beside the sums, ptxas serialises the wgmmas of some tiles.
-  static constexpr int kWanted = Traits::kSlabs * Traits::kTileM / 2 + (Traits::kSlabs == 2 ? 128 : 96);
-  static constexpr int kWantedByAll = kConsumers * kWanted + kLoader + kExpander;
+  static constexpr int kLoader = Traits::kLoaderRegisters, kExpander = Traits::kHasExpander ? 56 : 0;
+  static constexpr int kWantedByAll = kConsumers * Traits::kConsumerRegisters + kLoader + kExpander;
   // ptxas checks the operands of one wgmma against the count at launch.
   static constexpr int kLeast = std::max(Traits::kTileM / 2 + 32, ceil_div(kWantedByAll, kWarpgroups));
   static constexpr int kAvailable = 65536 / (Traits::kThreads * Traits::kBlocksPerSm) / 8 * 8;
@@ -66,7 +63,7 @@ struct Registers {
 
 template <class Traits>
 __global__ void __maxnreg__(Registers<Traits>::kAtLaunch)
-    fp4_gemm(__grid_constant__ typename Traits::Params const params) {
+    multiply_tiles(__grid_constant__ typename Traits::Params const params) {
 #ifdef __CUDA_ARCH__
   using Registers = hopper::Registers<Traits>;
   constexpr int kConsumerWarps = Traits::kConsumers * kWarpgroupWarps;
@@ -85,6 +82,7 @@ __global__ void __maxnreg__(Registers<Traits>::kAtLaunch)
     if (Traits::kSplitK > 1 && lane == 0) shared.partials_arrived.init(1);
     cutlass::arch::fence_barrier_init();
   }
+  shared.tables.fill();
   __syncthreads();
   Reduction<Traits>::start();
 

@@ -60,6 +60,12 @@ struct Loader {
           if (!params.has_weights_by_tma) copy_weights(stage, k_tile);
           gather.copy(stage.a, params.calls[0], k_tile);
         });
+      } else if constexpr (Traits::kHasOwnCopies) {
+        typename Traits::template Copies<Traits> const copies(params, tile, loads_weights(warp));
+        fill<true>(shared, tile, boxes, warp, cursor, [&](Stage& stage, int k_tile) {
+          if (B::kHasScales && !params.has_weights_by_tma) copy_weights(stage, k_tile);
+          copies.copy(stage, k_tile);
+        });
       } else if (params.all_by_tma) {
         fill<false>(shared, tile, boxes, warp, cursor, nullptr);
       } else {

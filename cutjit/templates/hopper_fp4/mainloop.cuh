@@ -1,11 +1,8 @@
 // The consumers' mainloop: decodes B into wgmma's register operand while the previous wgmmas run.
 #pragma once
 
-#include <cute/arch/mma_sm90_desc.hpp>
-#include <cute/arch/mma_sm90_gmma.hpp>
-#include <utility>
-
 #include "hopper_fp4/weights.cuh"
+#include "hopper_fp4/wgmma.cuh"
 
 namespace cutjit::hopper {
 
@@ -13,11 +10,8 @@ namespace cutjit::hopper {
 template <class... Mmas>
 struct Atoms {};
 
-template <class Mma>
-constexpr int kMmaWidth = 2 * std::extent_v<typename Mma::CRegisters>;
-
 template <class Traits>
-class Mainloop {
+class Fp4Mainloop {
   using Params = typename Traits::Params;
   using Shared = typename Traits::Shared;
   static constexpr int kSlabs = Traits::kSlabs, kLaneSums = 4 * Traits::kChunks;
@@ -64,7 +58,7 @@ class Mainloop {
 #pragma unroll 1
     for (int k_tile = k_begin; k_tile < k_end; ++k_tile) {
       weights.convert_scales(k_tile);
-      uint64_t tokens = describe(first_tokens + tokens_.stage * kTokenStageUnits);
+      uint64_t tokens = describe_tokens(first_tokens + tokens_.stage * kTokenStageUnits);
       asm("" : "+l"(tokens));  // Or the compiler builds each step's descriptor from its two halves.
 #pragma unroll
       for (int batch = 0; batch < kBatches; ++batch) {
@@ -88,8 +82,8 @@ class Mainloop {
 #pragma unroll
         for (int i = 0; i < 2 * kBatchUnits; ++i) {
           int const unit = batch * kBatchUnits + i / 2, step = unit / kSlabs * 2 + i % 2;
-          multiply<Mma>(operands[batch % 2][i / 2][i % 2], tokens + step_offset(step), sums[unit % kSlabs],
-                        std::make_index_sequence<kMmaWidth<Mma> / 2>{});
+          multiply_add<Mma>(operands[batch % 2][i / 2][i % 2], tokens + step_offset(step),
+                            sums[unit % kSlabs]);
         }
         cute::warpgroup_commit_batch();
         cute::warpgroup_wait<1>();
@@ -114,38 +108,11 @@ class Mainloop {
     kHasExpander ? shared.expanded.release(stage, really) : shared.loaded.release(stage, really);
   }
 
-  // Descriptors count in units of 16 bytes, within the block's own shared memory.
   static constexpr uint32_t kTokenStageUnits =
       (kHasExpander ? Traits::Expanded::kBytes : sizeof(typename Traits::Stage)) / 16;
 
-  static __device__ __forceinline__ uint32_t units_of(uint8_t const* tokens) {
-    return cute::cast_smem_ptr_to_uint(tokens) / 16 & 0x3FFF;
-  }
-
-  // K-major with the 128-byte swizzle: eight rows take 1024 bytes, and the leading offset is not used.
-  static __device__ __forceinline__ uint64_t describe(uint32_t units) {
-    return uint64_t(cute::SM90::GMMA::LayoutType::B128) << 62 | uint64_t(1024 / 16) << 32 | units;
-  }
-
   static __device__ constexpr uint32_t step_offset(int step) {
     return (step / 4 * Traits::Expanded::Box::kBytes + step % 4 * 32) / 16;
-  }
-
-  template <class Mma, size_t... I>
-  static __device__ __forceinline__ void multiply(uint32_t const (&weights)[4], uint64_t tokens,
-                                                  float (&sums)[kLaneSums], std::index_sequence<I...>) {
-    Mma::fma(weights[0], weights[1], weights[2], weights[3], tokens, sums[I]...);
-  }
-
-  // Keeps the compiler from moving work on these registers in among the wgmmas, which would serialise them.
-  template <class Registers>
-  static __device__ __forceinline__ void pin(Registers& registers) {
-    if constexpr (std::is_array_v<Registers>) {
-#pragma unroll
-      for (auto& part : registers) pin(part);
-    } else {
-      cute::warpgroup_fence_operand(registers);
-    }
   }
 
   Cursor<Traits::kStages> weights_;

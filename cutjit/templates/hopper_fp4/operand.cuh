@@ -56,7 +56,8 @@ struct StagedOperand {
   // The first or the second box. `smem_offset` is the operand's place in a stage.
   static __device__ __forceinline__ TmaBox tma_box(Source const& source, OperandMaps const& maps,
                                                    int smem_offset, int second) {
-    static_assert(Data::kParts + Scales::kParts == 2);
+    static_assert(Data::kParts + Scales::kParts <= 2);
+    if (Data::kParts + Scales::kParts == 1 && second) return {};
     if constexpr (kHasScales) {
       if (second) {
         return TmaBox::of<typename Scales::Box>(maps.scales, source.routes.scales,

@@ -13,7 +13,7 @@
 namespace cutjit::hopper {
 
 template <class Config>
-struct Prepass {
+struct Fp4Prepass {
   static constexpr int kRows = 32, kRegisters = 48;
   static constexpr Grouping kGrouping = Config::kGrouping;
   using Expansion = TokenTraits<Config, kRows>;
@@ -44,6 +44,16 @@ struct Prepass {
   static size_t expanded_bytes(Problem const& problem) {
     return batches_of(problem) * problem.m * expanded_strides(problem).row;
   }
+
+  // Makes the call read what the prepass writes at `expanded`.
+  static void redirect(Call& call, char* expanded) {
+    call.arguments.a.data = expanded;
+    call.problem.a.data = expanded_strides(call.problem);
+  }
+
+  // Expands the problems' A one after the other into `expanded`. `table` is for the list of jobs.
+  static Error launch(Problem const* problems, void const* arguments, int count, void* table, char* expanded,
+                      void* stream);
 
   // Whether the main kernel may start only once all work before the prepass is complete. It can then read the
   // offsets and the weights while the prepass runs. Holding it back costs nothing if the prepass is too large
@@ -116,39 +126,37 @@ struct Prepass {
 };
 
 template <class Config>
-__global__ void __maxnreg__(Prepass<Config>::kRegisters)
-    expand_tokens(__grid_constant__ typename Prepass<Config>::Jobs const jobs) {
+__global__ void __maxnreg__(Fp4Prepass<Config>::kRegisters)
+    expand_tokens(__grid_constant__ typename Fp4Prepass<Config>::Jobs const jobs) {
   extern __shared__ __align__(1024) uint8_t smem[];
-  Prepass<Config>::run(jobs, smem);
+  Fp4Prepass<Config>::run(jobs, smem);
 }
 
-// Expands the problems' A one after the other into `expanded`. `table` is for the list of jobs.
 template <class Config>
-Error launch_prepass(Problem const* problems, void const* arguments, int count, void* table, char* expanded,
-                     void* stream) {
-  using Pass = Prepass<Config>;
+Error Fp4Prepass<Config>::launch(Problem const* problems, void const* arguments, int count, void* table,
+                                 char* expanded, void* stream) {
   constexpr int kMostGroups = 65535;
   if (count > kMostGroups) return "a list may have at most 65535 groups";
   int64_t blocks = 0;
-  typename Pass::Jobs jobs;
-  Error const error = jobs.fill(count, table, stream, [&](int i, typename Pass::Job& job) -> Error {
+  Jobs jobs;
+  Error const error = jobs.fill(count, table, stream, [&](int i, Job& job) -> Error {
     Problem const& problem = problems[i];
     static_cast<Call&>(job) = call_of<typename Config::Epilogue>(problems, arguments, i);
     if constexpr (Config::kIsIndexed) job.routing = routing_of<typename Config::Epilogue>(arguments);
     job.target = reinterpret_cast<uint4*>(expanded);
-    job.batches = Pass::batches_of(problem);
-    job.row_tiles = ceil_div<int>(problem.m, Pass::kRows);
+    job.batches = batches_of(problem);
+    job.row_tiles = ceil_div<int>(problem.m, kRows);
     job.k_tiles = ceil_div<int>(problem.k, kTileK);
-    job.holds_back = Pass::holds_back(problem);
-    expanded += Pass::expanded_bytes(problem);
+    job.holds_back = holds_back(problem);
+    expanded += expanded_bytes(problem);
     blocks = std::max(blocks, int64_t(job.batches) * job.row_tiles * job.k_tiles);
     return blocks > INT_MAX ? "A has more tiles than a grid has blocks" : nullptr;
   });
   if (error || blocks == 0) return error;
   LaunchShape const shape{dim3(blocks, count),  kWarpgroupThreads,
-                          Pass::kSmemBytes,     1,
+                          kSmemBytes,           1,
                           /* overlap = */ true, /* most_smem_carveout = */ true};
-  return launch<expand_tokens<Config>>(shape, jobs, stream);
+  return cutjit::launch<expand_tokens<Config>>(shape, jobs, stream);
 }
 
 }  // namespace cutjit::hopper

@@ -1,15 +1,20 @@
-// What follows from a kernel's config: its types, its warps, its parameters and its shared memory.
+// What follows from a kernel's product: its warps, its parameters and its shared memory.
 //
 // The kernel computes D transposed. B, the weights, is decoded in registers and is wgmma's 64-row operand; A,
 // the tokens, is wgmma's shared-memory operand, whose narrow widths suit a small M. Warpgroups have roles:
 //
 //   loader     finds the block's tiles, and copies both operands, as stored, into the ring of `stages`;
-//   expander   turns a stage's A into 16-bit values, in the order of K in which B decodes, in a second ring;
+//   expander   if the product has one, turns a stage's A into what wgmma reads, in a second ring;
 //   consumers  decode B, multiply, sum with the blocks that share the tile, and run the epilogue.
 //
-// While wgmma runs, an SM issues only about one other instruction in three cycles, so every instruction saved
-// counts. With more than a few tokens it pays to expand A once, in a kernel before this one (prepass.cuh),
-// and have no expander here. Nor do prepared weights need one: they decode in the natural order of K.
+// A product derives from `WeightSets` of a config, and says what depends on the formats:
+//
+//   A, B                        the operands as they lie in a stage;
+//   Mainloop, Prepass           the consumers' work on a tile, and a kernel that may rewrite A first;
+//   kHasExpander, kExpandedStages, kHasOwnCopies, Tables
+//                               the parts that only some have;
+//   kAccumulatorFactor          what the sums must be multiplied by;
+//   kConsumerRegisters, kLoaderRegisters.
 #pragma once
 
 #include "common/reductions.cuh"
@@ -21,74 +26,35 @@
 
 namespace cutjit::hopper {
 
-// The kinds of A.
-template <class ScaleLayout>
-struct PackedTokens {};  // In B's format.
-
-struct WideTokens {};  // In the type that is multiplied.
-
-template <class Source, ScaleRounding Rounding>
-struct QuantizedTokens {};  // Of type Source, to be rounded to B's format.
-
-template <class Tokens>
-constexpr bool kIsQuantized = false;
-template <class Source, ScaleRounding Rounding>
-constexpr bool kIsQuantized<QuantizedTokens<Source, Rounding>> = true;
-
-template <class Tokens, class Format, int Rows, int RowStep>
-struct StagedTokens : StagedOperand<WideData<Rows>, NoScales> {};
-
-template <class Layout, class Format, int Rows, int RowStep>
-struct StagedTokens<PackedTokens<Layout>, Format, Rows, RowStep>
-    : StagedOperand<PackedData<RowMajor, Rows>, BlockScales<Layout, Format::kBlock, Rows, RowStep>> {};
-
-// What the expansion of A depends on, be it here or in the prepass.
-template <class Config, int Rows>
-struct TokenTraits {
-  using Tokens = typename Config::Tokens;
-  using Format = typename Config::Format;
-  using Decoder = cutjit::Decoder<Format, typename Config::Element>;
-  using Stored = StagedTokens<Tokens, Format, Rows, Config::kGrouping == Grouping::kOffsets ? 1 : Rows>;
-  using Expanded = WideData<Rows>;
-  static constexpr int kRows = Rows;
-};
-
+// A gated tile has two rows of B for each column of D. Unless they alternate, each kind has its own boxes.
 template <class Config>
-struct Traits : Config {
-  using Config::kGrouping, Config::kTileM, Config::kTileN, Config::kSplitK, Config::kStages,
-      Config::kExpandedStages;
-  using typename Config::Element, typename Config::Format, typename Config::Tokens,
-      typename Config::WeightLayout;
-
-  static constexpr bool kPrepared = std::is_same_v<WeightLayout, Prepared>;
-  static constexpr bool kHasExpander = !kPrepared && !Config::kHasPrepass;
-  // An indexed A is gathered by whichever reads it first.
-  static constexpr bool kGathers = Config::kIsIndexed && !Config::kHasPrepass;
-
-  static_assert(!(kHasExpander && Config::Mmas::kHasChoice), "the expander takes tiles of one height");
-
-  using Decoder = cutjit::Decoder<Format, Element>;
-  using Expansion = TokenTraits<Config, kTileM>;
-  using A =
-      std::conditional_t<kHasExpander, typename Expansion::Stored, StagedOperand<WideData<kTileM>, NoScales>>;
-
-  // A gated tile has two rows of B for each column of D. Unless they alternate, each kind has its own boxes.
+struct WeightSets : Config {
   static constexpr Gating kGating = Config::Epilogue::kGating;
   static constexpr int kSums = kSumsOf<typename Config::Epilogue>;
   static constexpr int kWeightSets = kGating == Gating::kPair || kGating == Gating::kHalves ? 2 : 1;
-  static constexpr int kSetRows = kTileN / kWeightSets, kMatrices = kGating == Gating::kPair ? 2 : 1;
-  using B = StagedOperand<PackedData<WeightLayout, kSetRows>,
-                          BlockScales<typename Config::WeightScaleLayout, Format::kBlock, kSetRows,
-                                      kGating == Gating::kHalves ? 1 : kSetRows>>;
-  using Expanded = WideData<kTileM>;
-
-  // What the accumulators must be multiplied by to undo the decoder's factors.
-  static constexpr float kAccumulatorFactor =
-      Decoder::kFactor * (std::is_same_v<Tokens, WideTokens> ? 1.0f : Decoder::kFactor);
+  static constexpr int kSetRows = Config::kTileN / kWeightSets, kMatrices = kGating == Gating::kPair ? 2 : 1;
 
   // A slab is the 16 rows of B that a warp gives to one wgmma.
   static constexpr int kConsumers = Config::kConsumerWarpgroups;
-  static constexpr int kSlabs = kTileN / 64 / kConsumers;
+  static constexpr int kSlabs = Config::kTileN / 64 / kConsumers;
+};
+
+// For a product whose consumers look nothing up in shared memory.
+struct NoTables {
+  __device__ __forceinline__ void fill() {}
+};
+
+template <class Product>
+struct Traits : Product {
+  using Product::kConsumers, Product::kExpandedStages, Product::kGrouping, Product::kHasExpander,
+      Product::kMatrices, Product::kSlabs, Product::kSplitK, Product::kStages, Product::kSums,
+      Product::kTileM, Product::kWeightSets;
+  using typename Product::A, typename Product::B;
+  using Expanded = WideData<kTileM>;
+
+  // An indexed A is gathered by whichever reads it first.
+  static constexpr bool kGathers = Product::kIsIndexed && !Product::kHasPrepass;
+
   static constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
   static constexpr int kThreads = kConsumerThreads + (1 + kHasExpander) * kWarpgroupThreads;
 
@@ -98,7 +64,7 @@ struct Traits : Config {
 
   // A warp reduces its columns of a row, and a chunk's rows of a column.
   using Parts = epilogue::Parts<16 * kSlabs / kSums, 8, 1, kGrouping>;
-  using Reductions = epilogue::Reductions<typename Config::Epilogue, Parts, true>;
+  using Reductions = epilogue::Reductions<typename Product::Epilogue, Parts, true>;
 
   static __host__ __device__ int spare_rows(Problem const& problem) {
     return problem.m > kTileM || kGrouping == Grouping::kOffsets ? kTileM : 0;
@@ -108,26 +74,26 @@ struct Traits : Config {
   // a box for each instruction. In a kernel that can narrow, that choice delays the start by more than it
   // saves.
   static constexpr int kHeights =
-      kGrouping == Grouping::kOffsets && !Config::kCanNarrow && !kGathers ? Config::Mmas::kCount : 1;
+      kGrouping == Grouping::kOffsets && !Product::kCanNarrow && !kGathers ? Product::Mmas::kCount : 1;
   static __device__ __forceinline__ int height_index(Tile const& tile) {
-    return kHeights > 1 ? Config::Mmas::index_for(tile.row_end - tile.row) : 0;
+    return kHeights > 1 ? Product::Mmas::index_for(tile.row_end - tile.row) : 0;
   }
 
   // After a prepass, the call's A is the expanded one. Its rows are whole K tiles, and it is followed by room
   // for a ragged last tile to read, which is quicker than having TMA fill that with zeros.
-  struct Entry : RoutedIf<kGathers, CallOf<typename Config::Epilogue>> {
+  struct Entry : RoutedIf<kGathers, CallOf<typename Product::Epilogue>> {
     using Call::problem, Call::arguments;
 
     OperandRoutes a_routes[kHeights], b_routes[kMatrices];
     OperandMaps a_maps[kHeights], b_maps[kMatrices];
 
     __host__ __device__ Source a(int batch, int first_row, int height_index) const {
-      int const k = Config::kHasPrepass ? ceil_div<int>(problem.k, kTileK) * kTileK : problem.k;
-      int const m = problem.m + (Config::kHasPrepass ? spare_rows(problem) : 0);
+      int const k = Product::kHasPrepass ? ceil_div<int>(problem.k, kTileK) * kTileK : problem.k;
+      int const m = problem.m + (Product::kHasPrepass ? spare_rows(problem) : 0);
       return {arguments.a, problem.a, a_routes[height_index], m, k, batch, first_row};
     }
     __host__ __device__ Source b(int batch, int column, int set) const {
-      WeightRow const first = weights_of<typename Config::Epilogue>(*this, column, set);
+      WeightRow const first = weights_of<typename Product::Epilogue>(*this, column, set);
       return {first.operand, first.strides, b_routes[set % kMatrices], first.rows, int(problem.k),
               batch,         first.row};
     }
@@ -157,7 +123,7 @@ struct Traits : Config {
   static constexpr int kPipelineBytes = kStages * sizeof(Stage) + kExpandedStages * Expanded::kBytes;
   // Where the cluster's other blocks put their sums: after the rings if there is room, else in their place.
   static constexpr int kInboxBytes = (kSplitK - 1) * kOwnedChunks * kSlabs * kConsumerThreads * 16;
-  static constexpr int kInboxOffset = Config::kHasOwnInbox ? kPipelineBytes : 0;
+  static constexpr int kInboxOffset = Product::kHasOwnInbox ? kPipelineBytes : 0;
 
   struct Shared {
     uint8_t buffers[std::max(kPipelineBytes, kInboxOffset + kInboxBytes)];
@@ -165,6 +131,7 @@ struct Traits : Config {
     Ring<kHasExpander ? kExpandedStages : 1> expanded;
     TransactionBarrier partials_arrived;
     TileQueue queue;
+    typename Product::Tables tables;
 
     __device__ __forceinline__ Stage& stage(int index) { return reinterpret_cast<Stage*>(buffers)[index]; }
     __device__ __forceinline__ uint8_t* expanded_stage(int index) {
@@ -172,6 +139,9 @@ struct Traits : Config {
     }
   };
 };
+
+// A shuffle from a lane to itself makes ptxas keep the value, where it would compute it for every K tile.
+__device__ __forceinline__ uint32_t kept(uint32_t value) { return __shfl_xor_sync(~0u, value, 0); }
 
 // Which rows of B a consumer lane has. Any assignment suits wgmma. This one gives a lane two adjacent rows:
 // columns of D to store together, or a gate and its up. It swaps them in half of the quads, which frees its

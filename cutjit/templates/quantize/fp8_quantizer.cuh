@@ -52,11 +52,7 @@ __global__ __launch_bounds__(Team::kMostThreads) void quantize_fp8_kernel(Fp8Par
     Position const at = place_of(run);
     int64_t const first = int64_t{at.column} * kRunLength;
     StoredRun<Source> stored;
-    if (params.k - first >= kRunLength) {
-      stored.load(params.source, at);
-    } else {
-      stored.load_first(reinterpret_cast<Source const*>(params.source.row(at)) + first, params.k - first);
-    }
+    stored.load(reinterpret_cast<Source const*>(params.source.row(at)) + first, params.k - first);
     return stored;
   };
   auto const store = [&](int run, uint4 codes) {

@@ -91,15 +91,31 @@ class StoredRun {
     *this = reinterpret_cast<StoredRun const*>(source.row(at))[at.column];
   }
 
-  // Only the first `count` elements, which may be none. The others are zeros.
-  __device__ __forceinline__ void load_first(Source const* elements, int64_t count) {
+  // Of which only the first `count` elements exist, which may be none. The others are zeros.
+  __device__ __forceinline__ void load(Source const* elements, int64_t count) {
     using Bits = std::conditional_t<sizeof(Source) == 4, uint32_t, uint16_t>;
     constexpr int kPerWord = kRunLength / kWords;
+    if (count >= kRunLength) {
+      *this = *reinterpret_cast<StoredRun const*>(elements);
+      return;
+    }
     *this = {};
 #pragma unroll
     for (int i = 0; i < kRunLength; ++i) {
       if (i < count)
         words_[i / kPerWord] |= uint32_t{reinterpret_cast<Bits const*>(elements)[i]} << i % kPerWord * 16;
+    }
+  }
+
+  // From four places that are `Distance` elements apart. A quarter that starts at `count` or later is zeros.
+  template <int Distance>
+  __device__ __forceinline__ void load_quarters(Source const* elements, int count) {
+    using Quarter = std::conditional_t<kWords == 16, uint4, std::conditional_t<kWords == 8, uint2, uint32_t>>;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      Quarter const quarter =
+          i * Distance < count ? *reinterpret_cast<Quarter const*>(elements + i * Distance) : Quarter{};
+      memcpy(words_ + i * kWords / 4, &quarter, sizeof(quarter));
     }
   }
 

@@ -80,13 +80,38 @@ def _tile_scheduler(config: KernelConfig) -> Legal | None:
     )
 
 
-def _stages(config: KernelConfig) -> Legal:
-    plan = Plan.of(config)
+SHARING_RULES: Mapping[str, Rule] = {
+    "cluster": only(
+        *((1, 1, k) for k in range(1, MAX_SPLIT_K + 1)),
+        because=f"a cluster splits K alone, over at most {MAX_SPLIT_K} blocks",
+    ),
+    "split_k": _split_k,
+    "tile_scheduler": _tile_scheduler,
+}
+"""How blocks share a tile's K."""
+
+
+def stages_of(plan: Plan) -> Legal:
     return Legal(
         plan.stage_counts(),
         f"a pipeline has 2 to {MAX_STAGES} stages, and at {plan.stage_bytes} bytes each they must fit in "
         "shared memory",
     )
+
+
+def shared_context(config: KernelConfig, plan: Plan, widths: list[int]) -> dict[str, Any]:
+    """What the template of any product on this kernel needs."""
+    assert config.b and config.out_dtype and config.b_layout and config.b_scale_layout
+    return {
+        "plan": plan,
+        "can_narrow": can_narrow(config),
+        "widths": widths,
+        "format": FORMATS[config.b].cpp_type,
+        "weight_layout": DATA_LAYOUTS[config.b_layout].cpp_tag,
+        "weight_scale_layout": SCALE_LAYOUTS[config.b_scale_layout].cpp_tag,
+        "output": FORMATS[config.out_dtype].cpp_type,
+        "grouping": "k" + (config.grouping or "none").capitalize(),
+    }
 
 
 class HopperFp4(Family):
@@ -109,13 +134,8 @@ class HopperFp4(Family):
         "a_scale_layout": lambda config: fp4_products.scale_layouts(config.a, config.a_layout),
         "b_scale_layout": lambda config: fp4_products.scale_layouts(config.b, config.b_layout),
         "tile": _tile,
-        "cluster": only(
-            *((1, 1, k) for k in range(1, MAX_SPLIT_K + 1)),
-            because=f"a cluster splits K alone, over at most {MAX_SPLIT_K} blocks",
-        ),
-        "split_k": _split_k,
-        "tile_scheduler": _tile_scheduler,
-        "stages": _stages,
+        **SHARING_RULES,
+        "stages": lambda config: stages_of(Plan.of(config)),
     }
 
     def serves(self, config: KernelConfig) -> bool:
@@ -139,19 +159,10 @@ class HopperFp4(Family):
         ]
 
     def context(self, config: KernelConfig) -> Mapping[str, Any]:
-        assert config.b and config.out_dtype and config.b_layout and config.b_scale_layout
         element = _multiplied_type(config)
-        return {
-            "plan": Plan.of(config),
-            "can_narrow": can_narrow(config),
-            "widths": mma_widths(config),
+        return shared_context(config, Plan.of(config), mma_widths(config)) | {
             "needs_extended_shapes": not set(mma_widths(config)) <= set(PLAIN_WIDTHS),
-            "format": FORMATS[config.b].cpp_type,
             "tokens": _cpp_tokens(config),
-            "weight_layout": DATA_LAYOUTS[config.b_layout].cpp_tag,
-            "weight_scale_layout": SCALE_LAYOUTS[config.b_scale_layout].cpp_tag,
-            "output": FORMATS[config.out_dtype].cpp_type,
-            "grouping": "k" + (config.grouping or "none").capitalize(),
             "element": FORMATS[element].cpp_type,
             "mma_type": "F16" if element == "float16" else "BF16",
         }

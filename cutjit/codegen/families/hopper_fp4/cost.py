@@ -19,7 +19,7 @@ from cutjit.codegen.gpus import KIB, Gpu
 # cannot span two of the chip's groups of SMs, so that some SMs stay idle.
 _H100_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
 
-_SHARPNESS = 8
+SHARPNESS = 8
 _TWO_STAGE_SLOWDOWN = 1.27
 # As in scheduler.cuh.
 _LEAST_STREAM_K_STEPS = 4
@@ -79,24 +79,6 @@ def _word_instructions(config: KernelConfig) -> tuple[int, int]:
     return weights + (config.b_layout == "prepared"), weights + 3 if config.a == config.b else 7
 
 
-def _k_tile_cycles(config: KernelConfig, plan: Plan, width: float, blocks_on_sm: int, costs: Costs) -> float:
-    """The slowest of the tensor cores, the warp schedulers and one warp, for a K tile of each block."""
-    loop_instructions = 60
-    weight_instructions, token_instructions = _word_instructions(config)
-    consumers = plan.consumer_warpgroups
-    consumer = plan.tile_n / 8 / consumers * weight_instructions + loop_instructions
-    expander = plan.tile_m / 8 * token_instructions + loop_instructions if plan.expanded_stages else 0
-    mma = width * plan.tile_n / 16
-    cycles = overlapped(
-        blocks_on_sm * mma * costs.mma_slowdown,
-        blocks_on_sm
-        * ((consumers * consumer + expander) * costs.issue_cycles + mma * costs.issue_share_of_mma),
-        max(consumer, expander) * costs.alone_cycles + mma / consumers * costs.alone_share_of_mma,
-        sharpness=_SHARPNESS,
-    )
-    return cycles * (_TWO_STAGE_SLOWDOWN if config.stages == 2 else 1)
-
-
 def tiling_of(widths: Sequence[int], group_rows: Sequence[int]) -> tuple[int, float]:
     """How many rows of tiles groups of these sizes take, and the mean width of their wgmmas."""
     tile_rows = total_width = 0
@@ -138,12 +120,16 @@ class _Tile(NamedTuple):
 class Model:
     """One kernel's time on one GPU. Selection asks it of many shapes, so what they share is kept."""
 
+    token_bytes = 2
+    """Of an element of A as it is multiplied."""
+
     def __init__(self, config: KernelConfig, gpu: Gpu, costs: Costs = COSTS) -> None:
         assert config.b and config.stages
-        self._config, self._gpu, self._costs = config, gpu, costs
-        self._plan = plan = Plan.of(config)
+        self.config, self._gpu, self.costs = config, gpu, costs
+        plan, widths = self.planned(config)
+        self._plan = plan
         self._can_narrow = can_narrow(config)
-        self.widths = tuple(mma_widths(config))
+        self.widths = tuple(widths)
         self._is_stream_k = config.tile_scheduler == "stream_k"
         self._per_sm = plan.blocks_per_sm(config.stages)
         self._clusters = max(_H100_CLUSTERS[plan.split_k] * gpu.sm_count // _H100_CLUSTERS[1], 1)
@@ -159,17 +145,41 @@ class Model:
         )
         self._tile = functools.lru_cache(maxsize=256)(self._new_tile)
 
+    @staticmethod
+    def planned(config: KernelConfig) -> tuple[Plan, list[int]]:
+        return Plan.of(config), mma_widths(config)
+
+    def k_tile_cycles(self, plan: Plan, width: float, blocks_on_sm: int) -> float:
+        """The slowest of the tensor cores, the warp schedulers and one warp, for a K tile of each block."""
+        config, costs, loop_instructions = self.config, self.costs, 60
+        weight_instructions, token_instructions = _word_instructions(config)
+        consumers = plan.consumer_warpgroups
+        consumer = plan.tile_n / 8 / consumers * weight_instructions + loop_instructions
+        expander = plan.tile_m / 8 * token_instructions + loop_instructions if plan.expanded_stages else 0
+        mma = width * plan.tile_n / 16
+        return overlapped(
+            blocks_on_sm * mma * costs.mma_slowdown,
+            blocks_on_sm
+            * ((consumers * consumer + expander) * costs.issue_cycles + mma * costs.issue_share_of_mma),
+            max(consumer, expander) * costs.alone_cycles + mma / consumers * costs.alone_share_of_mma,
+            sharpness=SHARPNESS,
+        )
+
     def _new_tile(self, tile_n: int, width: float, has_groups: bool, is_one_row: bool) -> _Tile:
-        plan, costs = self._plan, self._costs
-        stage_kb = (plan.stage_bytes - (not has_groups) * (plan.tile_m - width) * TILE_K * 2) / KIB
+        plan, costs = self._plan, self.costs
+        stage_kb = (
+            plan.stage_bytes - (not has_groups) * (plan.tile_m - width) * TILE_K * self.token_bytes
+        ) / KIB
         if is_one_row and not self._is_stream_k:
             stage_kb *= costs.shared_stage_discount
+        slowdown = _TWO_STAGE_SLOWDOWN if self.config.stages == 2 else 1
         narrowed = replace(plan, tile_n=tile_n)
         return _Tile(
             width * tile_n * 4 / KIB,
-            _k_tile_cycles(self._config, narrowed, width, 1, costs),
-            _k_tile_cycles(self._config, narrowed, width, self._per_sm, costs),
-            width * tile_n / 16 * costs.power_slowdown + stage_kb * costs.power_cycles_per_kb,
+            self.k_tile_cycles(narrowed, width, 1) * slowdown,
+            self.k_tile_cycles(narrowed, width, self._per_sm) * slowdown,
+            width * tile_n * self.token_bytes / 32 * costs.power_slowdown
+            + stage_kb * costs.power_cycles_per_kb,
         )
 
     def _tile_n(self, tile_rows: float, n: int) -> int:
@@ -191,7 +201,7 @@ class Model:
 
     def _stream_k(self, tiles: float, tile: _Tile, k: int) -> tuple[float, float]:
         """As `_whole_tiles`."""
-        costs, tile_steps = self._costs, ceil(k / TILE_K) + 1
+        costs, tile_steps = self.costs, ceil(k / TILE_K) + 1
         steps = max(ceil(tiles * tile_steps / (self._gpu.sm_count * self._per_sm)), _LEAST_STREAM_K_STEPS)
         own_tiles = steps / tile_steps
         us_per_kb = costs.handover_us_per_kb + costs.helper_us_per_kb / own_tiles
@@ -199,8 +209,8 @@ class Model:
         return (steps - steps // tile_steps) * tile.crowded_cycles, ending_us
 
     def mean_us(self, shape: Shape, tilings: Iterable[Tiling]) -> float:
-        gpu, costs, m, n, k, groups = self._gpu, self._costs, shape.m, shape.n, shape.k, shape.groups
-        tokens_mb, us_per_cycle = shape.batch * m * k * 2e-6, 1e-3 / gpu.clock_ghz
+        gpu, costs, m, n, k, groups = self._gpu, self.costs, shape.m, shape.n, shape.k, shape.groups
+        tokens_mb, us_per_cycle = shape.batch * m * k * self.token_bytes * 1e-6, 1e-3 / gpu.clock_ghz
         if groups > 1:
             us_per_cycle *= costs.group_slowdown
         if self._is_stream_k:
@@ -216,7 +226,7 @@ class Model:
             tile = self._tile(tile_n, width, groups > 1, tile_rows == 1)
             issue_cycles, ending_us = busiest_block(tiles, tile, k)
             power_us = tile.power_cycles * tiles * sm_k_tiles * us_per_cycle
-            work_us = overlapped(issue_cycles * us_per_cycle, power_us, memory_us, sharpness=_SHARPNESS)
+            work_us = overlapped(issue_cycles * us_per_cycle, power_us, memory_us, sharpness=SHARPNESS)
             time_us += probability * (ending_us + work_us)
         return time_us
 

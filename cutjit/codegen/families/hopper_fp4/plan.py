@@ -70,6 +70,19 @@ def _packed_bytes(rows: int, row_step: int, block: int, scale_layout: str) -> in
     return math.ceil((rows * TILE_K // 2 + scale_bytes) / KIB) * KIB
 
 
+def weight_sets(config: KernelConfig) -> int:
+    """A gate and its up have boxes of their own, unless their rows alternate."""
+    return 2 if config.gating in ("pair", "halves") else 1
+
+
+def fp4_weight_bytes(config: KernelConfig) -> int:
+    """Of a stage."""
+    assert config.tile and config.b and config.b_scale_layout
+    rows = config.tile[1] // (sets := weight_sets(config))
+    row_step = 1 if config.gating == "halves" else rows
+    return sets * _packed_bytes(rows, row_step, BLOCK_FORMATS[config.b].block, config.b_scale_layout)
+
+
 @dataclass(frozen=True)
 class Plan:
     tile_m: int
@@ -79,6 +92,7 @@ class Plan:
     expanded_stages: int
     prepass_bytes: int
     """The shared memory that a block of the prepass takes from an SM; 0 without a prepass."""
+    table_bytes: int = 0
 
     @staticmethod
     def of(config: KernelConfig) -> Plan:
@@ -93,9 +107,7 @@ class Plan:
             row_step = 1 if config.grouping == "offsets" else tile_m
             a_bytes = _packed_bytes(tile_m, row_step, block, config.a_scale_layout)
         prepass_bytes = has_prepass * (_wide_bytes(_PREPASS_ROWS) + KIB)
-        boxes = 2 if config.gating in ("pair", "halves") else 1
-        box_step = 1 if config.gating == "halves" else tile_n // boxes
-        b_bytes = boxes * _packed_bytes(tile_n // boxes, box_step, block, config.b_scale_layout)
+        b_bytes = fp4_weight_bytes(config)
         # A third expanded stage covers the expander's latency where a K tile passes quickly.
         expanded_stages = (3 if tile_m <= 64 else 2) if has_expander(config) else 0
         return Plan(tile_m, tile_n, config.split_k, a_bytes + b_bytes, expanded_stages, prepass_bytes)
@@ -114,17 +126,21 @@ class Plan:
         owned_rows = math.ceil(self.tile_m / 8 / self.split_k) * 8
         return (self.split_k - 1) * owned_rows * self.tile_n * 4
 
+    @property
+    def _other_bytes(self) -> int:
+        return _BARRIER_BYTES + self.table_bytes
+
     def _pipeline_bytes(self, stages: int) -> int:
         return stages * self.stage_bytes + self.expanded_stages * _wide_bytes(self.tile_m)
 
     def has_own_inbox(self, stages: int) -> bool:
         """If not, the inbox takes the place of the stages, and no block can send before all have finished."""
-        all_bytes = self._pipeline_bytes(stages) + self._inbox_bytes + _BARRIER_BYTES + self.prepass_bytes
+        all_bytes = self._pipeline_bytes(stages) + self._inbox_bytes + self._other_bytes + self.prepass_bytes
         return self.split_k > 1 and all_bytes <= _CAPACITY_BYTES
 
     def smem_bytes(self, stages: int) -> int:
         parts = (self._pipeline_bytes(stages), self._inbox_bytes)
-        return (sum(parts) if self.has_own_inbox(stages) else max(parts)) + _BARRIER_BYTES
+        return (sum(parts) if self.has_own_inbox(stages) else max(parts)) + self._other_bytes
 
     def fits(self, stages: int) -> bool:
         return self.smem_bytes(stages) <= _CAPACITY_BYTES
@@ -134,7 +150,7 @@ class Plan:
         return self.smem_bytes(stages) + self.prepass_bytes <= _CAPACITY_BYTES
 
     @property
-    def _enough_stages(self) -> int:
+    def enough_stages(self) -> int:
         """As many as cover the memory's latency; from `benchmarks.cost_sweep` and its like on an H100.
 
         With more, SMs queue behind each other's loads, so that some finish late.
@@ -148,15 +164,18 @@ class Plan:
 
     def stage_counts(self) -> list[int]:
         """Those that fit, the best first."""
-        enough = self._enough_stages
+        enough = self.enough_stages
         counts = filter(self.fits, range(2, MAX_STAGES + 1))
         return sorted(
             counts,
             key=lambda count: (count < 3, not self.leaves_room(count), count > enough, abs(count - enough)),
         )
 
+    @property
+    def sum_registers(self) -> int:
+        return self.tile_m * self.tile_n // (128 * self.consumer_warpgroups)
+
     def blocks_per_sm(self, stages: int) -> int:
         """Two, if half of an SM's registers and shared memory are enough."""
-        accumulators = self.tile_m * self.tile_n // (128 * self.consumer_warpgroups)
-        is_small = accumulators <= 16 and self.consumer_warpgroups <= 2
+        is_small = self.sum_registers <= 16 and self.consumer_warpgroups <= 2
         return 2 if is_small and self.smem_bytes(stages) <= _HALF_CAPACITY_BYTES else 1

@@ -30,15 +30,19 @@ _GROUPED_TILES: Sequence[tuple[int, int, Sequence[int | str]]] = (
 _TALLEST_GROUPED_TILE = (256, 128, (1,))
 
 
-def shortlist(config: KernelConfig) -> Iterator[Mapping[str, Any]]:
-    """Narrow tiles expand A themselves, and wide ones have a prepass unless the weights are prepared."""
-    is_prepared = config.b_layout == "prepared"
-    grouped_tiles = (*_GROUPED_TILES, *[_TALLEST_GROUPED_TILE] * is_prepared)
+def tiles_and_splits(config: KernelConfig, *, has_tall_groups: bool) -> Iterator[dict[str, Any]]:
+    grouped_tiles = (*_GROUPED_TILES, *[_TALLEST_GROUPED_TILE] * has_tall_groups)
     for tile_m, tile_n, splits in grouped_tiles if config.operation.groupings else _TILES:
-        has_prepass = tile_m >= 64 and not is_prepared
         for split in splits:
             yield {
-                "schedule": "decode_prepass" if has_prepass else "decode",
                 "tile": (tile_m, tile_n, TILE_K),
                 "split_k" if isinstance(split, int) else "tile_scheduler": split,
             }
+
+
+def shortlist(config: KernelConfig) -> Iterator[Mapping[str, Any]]:
+    """Narrow tiles expand A themselves, and wide ones have a prepass unless the weights are prepared."""
+    is_prepared = config.b_layout == "prepared"
+    for settings in tiles_and_splits(config, has_tall_groups=is_prepared):
+        has_prepass = settings["tile"][0] >= 64 and not is_prepared
+        yield settings | {"schedule": "decode_prepass" if has_prepass else "decode"}

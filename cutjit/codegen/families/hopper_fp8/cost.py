@@ -1,0 +1,44 @@
+"""What a Hopper fp8 kernel costs. It has `hopper_fp4`'s model and constants, and no fit of its own."""
+
+from __future__ import annotations
+
+import math
+
+from cutjit.codegen.config import KernelConfig
+from cutjit.codegen.costs import overlapped
+from cutjit.codegen.families.hopper_fp4 import cost, plan
+from cutjit.codegen.families.hopper_fp8.plan import Plan, mma_widths
+
+# What a lane issues for a K tile; counted in the SASS.
+_WEIGHT_INSTRUCTIONS = {"mxfp4": 95, "nvfp4": 105}
+_FP8_WEIGHT_INSTRUCTIONS = 12
+_LOOP_INSTRUCTIONS = 40
+_PART_INSTRUCTIONS = 12
+_LOADER_INSTRUCTIONS = 40
+# From a part's last wgmma to its sums. A guess.
+_LATENCY_CYCLES = 60
+
+
+class Model(cost.Model):
+    token_bytes = 1
+
+    @staticmethod
+    def planned(config: KernelConfig) -> tuple[plan.Plan, list[int]]:
+        return Plan.of(config), mma_widths(config)
+
+    def k_tile_cycles(self, plan: plan.Plan, width: float, blocks_on_sm: int) -> float:
+        config, costs, consumers = self.config, self.costs, plan.consumer_warpgroups
+        has_one_scale = config.b == "fp8_128x128" and config.gating not in ("pair", "halves")
+        by_tokens = (config.rounded_format or config.a) != "fp8_rowwise"
+        promoting = width / 2 * (1 + by_tokens * (0.625 if has_one_scale else 1.125))
+        weights = _WEIGHT_INSTRUCTIONS.get(str(config.b), _FP8_WEIGHT_INSTRUCTIONS)
+        parts = math.ceil(width / (96 if consumers == 3 else 128))
+        consumer = weights + promoting + parts * _PART_INSTRUCTIONS + _LOOP_INSTRUCTIONS
+        mma = width * plan.tile_n / 32
+        issued = (consumers * consumer + _LOADER_INSTRUCTIONS) * costs.issue_cycles
+        return overlapped(
+            blocks_on_sm * mma * costs.mma_slowdown,
+            blocks_on_sm * (issued + mma * costs.issue_share_of_mma),
+            consumer * costs.alone_cycles + mma / consumers + parts * _LATENCY_CYCLES,
+            sharpness=cost.SHARPNESS,
+        )
