@@ -100,10 +100,11 @@ def test_grouped(fields):
         assert make_probe(kernel.config, shape, group_rows=rows).fault_of(kernel) is None
 
 
+@pytest.mark.parametrize("grouping", ["offsets", "list"])
 @pytest.mark.parametrize("fields", NARROWING)
-def test_offsets_decide_the_width_of_tiles(fields):
+def test_the_groups_rows_decide_the_width_of_tiles(fields, grouping):
     """On 132 SMs these run narrow in one wave, wide in one, narrow in seven, and wide in six."""
-    kernel = kernel_of("grouped_gemm", fields, grouping="offsets")
+    kernel = kernel_of("grouped_gemm", fields, grouping=grouping)
     tile_m = kernel.config.tile[0]
     for tile_rows in (4, 5, 28, 36):
         rows = [tile_m - 3, 0, (tile_rows - 1) * tile_m - 20]

@@ -21,8 +21,11 @@ struct GroupList {
 
   __device__ __forceinline__ Entry const& operator[](int group) const {
     if constexpr (Kind != Grouping::kList) return first[0];
-    return count <= kInline ? first[group] : all[group];
+    return is_inline() ? first[group] : all[group];
   }
+
+  // If so, the entries may be read before the wait for the previous grid.
+  __device__ __forceinline__ bool is_inline() const { return Kind != Grouping::kList || count <= kInline; }
 
   static size_t workspace_bytes(int count) { return count <= kInline ? 0 : count * sizeof(Entry); }
 

@@ -34,11 +34,13 @@ class TileWriter {
     }
   }
 
-  __device__ __forceinline__ void write(Call const& call, Tile const tile, Sums const& sums) const {
+  __device__ __forceinline__ void write(Call const& given, Tile const tile, Sums const& sums) const {
+    // A list's call lies at an address that stores might alias. Uncopied, it would be read again after each.
+    std::conditional_t<Traits::kGrouping == Grouping::kList, Call const, Call const&> call = given;
     Problem const& problem = call.problem;
     bool const suits_pairs =
         (uintptr_t(call.arguments.d) | problem.d.row | problem.d.batch) % (2 * sizeof(Output)) == 0 &&
-        problem.n % 2 == 0 && problem.b.global_scale.row == 0 && are_pairs_aligned<Epilogue>(call);
+        problem.n % 2 == 0 && are_pairs_aligned<Epilogue>(call);
     if ((kIsGated || suits_pairs) && problem.a.global_scale.row == 0) {
       write_rows<true>(call, tile, sums);
     } else {
@@ -82,7 +84,7 @@ class TileWriter {
     return Operands::kReducesRows || (usual && registers <= 4) ? kQuads : 4;
   }
 
-  // Usual: A's global scale is not per row. Unless gated, nor is B's, and a lane's columns go together.
+  // Usual: A's global scale is not per row. Unless gated, a lane's columns go together.
   template <bool Usual>
   __device__ __forceinline__ void write_rows(Call const& call, Tile const& tile, Sums const& sums) const {
     constexpr int kRowsAtOnce = rows_at_once(Usual);
@@ -102,11 +104,12 @@ class TileWriter {
     Values in, columns[kSlabs][kWidth];
     float scales[kSlabs][2];
     in.template load<epilogue::kNoAxis>(call, tile.batch, 0, 0);
-    if constexpr (!Usual && !kIsGated) read_weight_scales(call, tile, scales);
+    bool const has_own_scales = !kIsGated && (!Usual || problem.b.global_scale.row != 0);
+    if (has_own_scales) read_weight_scales(call, tile, scales);
 #pragma unroll
     for (int i = 0; i < 2 * kSlabs; ++i) {
       float& scale = scales[i / 2][i % 2];
-      if constexpr (Usual || kIsGated) scale = kIsGated ? gated_scales_[i / 2][i % 2] : b_scale_;
+      if (!has_own_scales) scale = kIsGated ? gated_scales_[i / 2][i % 2] : b_scale_;
       scale = (Usual ? a_scale_ * scale : scale) * Traits::kAccumulatorFactor;
       if (i % 2 < kWidth)
         columns[i / 2][i % kWidth].template load<epilogue::kColumns>(call, tile.batch, 0,

@@ -26,15 +26,15 @@ struct Loader {
   }
 
   static __device__ __forceinline__ void run(Params const& params, Shared& shared, int warp) {
-    constexpr bool kIsGrouped = Traits::kGrouping != Grouping::kNone;
     Cursor<Traits::kStages> cursor;
     Cursor<TileQueue::kSlots> queued;
-    // Without groups the first tile follows from the parameters alone, and is found before the wait.
+    // If the first tile follows from the parameters alone, it is found before the wait.
+    bool const is_in_params = Traits::kGrouping != Grouping::kOffsets && params.calls.is_inline();
     if constexpr (Traits::kGrouping == Grouping::kOffsets) prefetch_offsets_and_maps(params.calls[0], warp);
     // Of what a kernel that was held back reads, only A can be unfinished.
     bool const is_held_back =
         Traits::kGrouping == Grouping::kOffsets && Traits::kHasPrepass && params.is_held_back;
-    if (kIsGrouped && !is_held_back) wait_for_previous_grid();
+    if (!is_in_params && !is_held_back) wait_for_previous_grid();
     Scheduler<Traits> scheduler(params.calls);
     Tile tile{};
     for (bool is_first = true; scheduler.next(params.calls, tile); is_first = false) {
@@ -42,13 +42,12 @@ struct Loader {
       Boxes boxes;
 #pragma unroll
       for (int set = 0; set < kSets; ++set) boxes[set] = box_of(params, tile, warp, set);
-      if (!kIsGrouped && is_first) {
+      if (is_in_params && is_first) {
         for (TmaBox const& box : boxes) prefetch(box, tile, warp);
         wait_for_previous_grid();
       }
       if (is_held_back && is_first && !loads_weights(warp)) wait_for_previous_grid();
-      if (Traits::kGrouping == Grouping::kList && boxes[0].bytes && params.calls.count > params.calls.kInline)
-        boxes[0].acquire_map();
+      if (boxes[0].bytes && !params.calls.is_inline()) boxes[0].acquire_map();
       auto const copy_weights = [&](Stage& stage, int k_tile) {
 #pragma unroll
         for (int set = 0; set < kSets; ++set)

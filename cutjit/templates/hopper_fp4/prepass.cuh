@@ -67,9 +67,9 @@ struct Fp4Prepass {
   static __device__ __forceinline__ void run(Jobs const& jobs, uint8_t* smem) {
     bool const holds_back = kGrouping == Grouping::kOffsets && jobs[0].holds_back;
     if (!holds_back) allow_next_grid();
-    constexpr bool kWaitsFirst = kGrouping == Grouping::kList || Config::kIsIndexed;
-    if constexpr (kWaitsFirst) wait_for_previous_grid();
-    Job const& job = jobs[blockIdx.y];
+    bool const waits_first = Config::kIsIndexed || !jobs.is_inline();
+    if (waits_first) wait_for_previous_grid();
+    std::conditional_t<kGrouping == Grouping::kList, Job const, Job const&> job = jobs[blockIdx.y];
     Problem const& problem = job.problem;
     uint32_t const k_tile = blockIdx.x % max(job.k_tiles, 1), slab = blockIdx.x / max(job.k_tiles, 1);
     int const batch = job.batches > 1 ? slab / max(job.row_tiles, 1) : 0;
@@ -81,7 +81,7 @@ struct Fp4Prepass {
     int stored_row = min(first_row + lane.row, m - 1);
     if constexpr (Config::kIsIndexed) stored_row = row_of_a(job.routing, stored_row);
     TokenFetch<Expansion> const fetch(source, stored_row, k_tile * kTileK + 32 * lane.t);
-    if constexpr (!kWaitsFirst) wait_for_previous_grid();
+    if (!waits_first) wait_for_previous_grid();
     if (holds_back) allow_next_grid();
 
     auto values = fetch.load();

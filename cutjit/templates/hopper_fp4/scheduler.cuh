@@ -44,12 +44,17 @@ class TilesInTurn {
  private:
   static __device__ __forceinline__ uint32_t clusters() { return gridDim.x / kSplitK; }
 
-  // How well tiles fill their last wave depends on the offsets, which selection cannot see. On an H100 a wave
-  // of tiles with two consumer warpgroups takes 0.7 of the time of one with three.
+  // How well tiles fill their last wave depends on each group's rows, which selection does not see. On an
+  // H100 a wave of tiles with two consumer warpgroups takes 0.7 of the time of one with three.
   static __device__ __forceinline__ bool is_narrow_quicker(Calls const& calls) {
-    uint32_t const rows = GroupLine<Traits, InRows>{}.length(calls);
+    constexpr bool kHasOneN = Traits::kGrouping == Grouping::kOffsets;
+    uint32_t const rows = kHasOneN ? GroupLine<Traits, InRows>{}.length(calls) : 0;
     auto const waves = [&](bool narrow) {
-      return uint64_t{ceil_div(rows * Tiling::columns(calls[0].problem.n, narrow), clusters())};
+      GroupLine<Traits, InTiles> line;
+      line.measure.narrow = narrow;
+      uint32_t const tiles =
+          kHasOneN ? rows * Tiling::columns(calls[0].problem.n, narrow) : line.length(calls);
+      return uint64_t{ceil_div(tiles, clusters())};
     };
     return 7 * waves(true) < 10 * waves(false);
   }

@@ -41,17 +41,13 @@ def has_expander(config: KernelConfig) -> bool:
 
 
 def can_narrow(config: KernelConfig) -> bool:
-    """Whether the kernel, once it has read the offsets, may take tiles of N=128 in place of 192.
+    """Whether the kernel, once it knows its groups' rows, may take tiles of N=128 in place of 192.
 
     Tiles with few rows are bound by memory, and gain nothing from a fuller wave.
     """
     assert config.tile is not None
     tile_m, tile_n, _ = config.tile
-    return (
-        tile_m >= 96
-        and tile_n == 192
-        and (config.grouping, config.tile_scheduler) == ("offsets", "persistent")
-    )
+    return tile_m >= 96 and tile_n == 192 and bool(config.grouping) and config.tile_scheduler == "persistent"
 
 
 def _wide_bytes(rows: int) -> int:
