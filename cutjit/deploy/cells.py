@@ -38,8 +38,12 @@ PAIRS = (
     ("fp8_rowwise", "fp8_rowwise"),
     ("fp8_1x128", "fp8_rowwise"),
     ("fp8_1x128", "fp8_128x128"),
+    ("fp8_rowwise", "fp8_128x128"),
+    ("fp8_128x128", "fp8_rowwise"),
 )
 """A and B: at least one for each row of the table in docs/support.md that every target has."""
+
+HOPPER_PAIRS = (("fp8_rowwise", "mxfp4"), ("fp8_rowwise", "nvfp4"))
 
 # A step of generation, a prompt, and a layer of experts.
 SHAPES = (Shape(16, 4096, 4096), Shape(2048, 4096, 4096), Shape(1024, 2048, 2048, groups=8))
@@ -68,7 +72,7 @@ class Cell:
 
 
 def schedules(gpu: Gpu) -> Iterator[Schedule]:
-    for (a, b), shape in itertools.product(PAIRS, SHAPES):
+    for (a, b), shape in itertools.product(PAIRS + HOPPER_PAIRS * (gpu.arch == "sm_90a"), SHAPES):
         op = "grouped_gemm" if shape.groups > 1 else "gemm"
         yield selection.choose(KernelConfig(op=op, a=a, b=b), shape, gpu)
 

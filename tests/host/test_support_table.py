@@ -69,7 +69,7 @@ def test_the_self_test_has_a_pair_for_each_row_that_every_target_has():
 @pytest.mark.parametrize("model", ["A100", "RTX-3090", "L4", "H100-SXM", "B200", "RTX-5090"])
 def test_every_cell_selects(model):
     schedules = list(cells.schedules(GPUS[model]))
-    assert len(schedules) == 3 * len(cells.PAIRS)
+    assert len(schedules) == 3 * (len(cells.PAIRS) + len(cells.HOPPER_PAIRS) * (model == "H100-SXM"))
     assert all(0 < each.estimate_us < 1e4 and each.kernel.source for each in schedules)
 
 
