@@ -8,6 +8,7 @@ can capture.
 import argparse
 import copy
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -79,7 +80,9 @@ class _Cache:
         shape = len(x), config.num_key_value_heads, context, config.head_dim
         self.keys, self.values = (x.new_empty(shape).normal_() for _ in range(2))
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *others: Any) -> tuple[torch.Tensor, ...]:
+    def update(
+        self, keys: torch.Tensor, values: torch.Tensor, *others: Any, **more: Any
+    ) -> tuple[torch.Tensor, ...]:
         self.keys[:, :, -1:], self.values[:, :, -1:] = keys, values
         return self.keys, self.values
 
@@ -88,11 +91,15 @@ def _stepper(plain: Any, batch: int, context: int) -> Callable[[Any], torch.Tens
     x = torch.randn(batch, 1, plain.config.hidden_size, dtype=torch.bfloat16, device=plain.device)
     caches = [_Cache(plain.config, x, context) for _ in plain.model.layers]
     rotation = plain.model.rotary_emb(x, torch.full((batch, 1), context - 1, device=x.device))
+    # transformers is renaming this keyword, and a layer ignores one that it does not know.
+    (keyword,) = {"cache", "past_key_values"} & set(
+        inspect.signature(plain.model.layers[0].forward).parameters
+    )
 
     def step(model: Any) -> torch.Tensor:
         hidden = x
         for layer, cache in zip(model.model.layers, caches, strict=True):
-            hidden = layer(hidden, attention_mask=None, position_embeddings=rotation, past_key_values=cache)
+            hidden = layer(hidden, attention_mask=None, position_embeddings=rotation, **{keyword: cache})
         return hidden
 
     return step

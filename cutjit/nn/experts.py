@@ -203,7 +203,8 @@ class Experts(torch.nn.Module):
             residual=None if residual is None else _rows(residual),
             expert_map=expert_map,
             a_global_scale=(first._a_global_scale, second._a_global_scale),
-            **second._rounding_keywords(x.is_cuda),
+            quantize_a=second.quantize_a,
+            a_format=second.a_format,
         )
         return y if x.ndim == 2 else y.view(x.shape)
 

@@ -7,7 +7,6 @@ from typing import Any, Self
 import torch
 
 from cutjit.codegen.config import KernelConfig, as_config
-from cutjit.codegen.formats import FP4_FORMATS, suited_to
 from cutjit.errors import ConfigError, OperandError
 from cutjit.nn.inputs import Rounding, for_product
 from cutjit.nn.packed_module import check_weight
@@ -27,9 +26,9 @@ class Linear(Reloadable):
     """`x @ weight.T + bias` for FP4 or fp8 weights, with any leading dimensions. For inference only.
 
     On a GPU it is one `cutjit.gemm` of float16 or bfloat16 activations. `quantize_a` first quantises them to
-    the format that suits the weights, as fp8 weights always need there, and `a_format` to another. On the CPU
-    it decodes the weights at every call, which is exact and slow. `config` goes to that `gemm`: a `Kernel` to
-    pin, or fields that bind selection.
+    the format that suits the weights, and `a_format` to another. On the CPU it decodes the weights at every
+    call, which is exact and slow. `config` goes to that `gemm`: a `Kernel` to pin, or fields that bind
+    selection.
 
     A new layer's weights are zeros: load a state dict, or use `from_weight` or `quantize_model`. `dtype` is
     that of the bias and of `weight` when it is decoded. The state dict is row-major, under ModelOpt's names:
@@ -98,14 +97,11 @@ class Linear(Reloadable):
 
     def _checked(self, config: KernelLike) -> Kernel | KernelConfig | None:
         fields, is_kernel = _fields_of(config), isinstance(config, Kernel)
-        asked = self._rounding_keywords(True)
         facts: dict[str, tuple[Any, Any]] = {"op": (fields.op, "gemm"), "b": (fields.b, self.format)}
         if is_kernel or fields.quantize_a is not None:
-            facts["quantize_a"] = bool(fields.quantize_a), bool(asked)
-        if asked and (is_kernel or fields.a_format):
-            facts["a_format"] = fields.rounded_format, self.a_format or suited_to(self.format)
-        elif fields.a_format:
-            facts["a_format"] = fields.a_format, None
+            facts["quantize_a"] = bool(fields.quantize_a), bool(self.quantize_a)
+        if is_kernel or fields.a_format:
+            facts["a_format"] = fields.rounded_format, self._rounding.result(self.format)
         for name, (theirs, ours) in facts.items():
             if theirs not in (None, ours):
                 raise ConfigError(f"The config has {name}={theirs}, but the layer needs {name}={ours}.")
@@ -133,18 +129,12 @@ class Linear(Reloadable):
         return y if x.ndim == 2 else y.view(*x.shape[:-1], self.out_features)
 
     def _on_gpu(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        if not self.quantize_a and self.format in FP4_FORMATS:
-            y = gemm(x, self._held(), bias=bias, config=self._config)
+        weight, config = self._held(), self._config
+        if self.quantize_a:
+            rounding: dict[str, Any] = {"a_format": self.a_format, "a_global_scale": self._a_global_scale}
+            y = gemm(x, weight, bias=bias, config=config, quantize_a=True, **rounding)
         else:
-            rounding = self._rounding_keywords(True)
-            y = gemm(
-                x,
-                self._held(),
-                bias=bias,
-                config=self._config,
-                a_global_scale=self._a_global_scale,
-                **rounding,
-            )
+            y = gemm(x, weight, bias=bias, config=config)
         result: torch.Tensor = y
         return result
 

@@ -93,16 +93,6 @@ class PackedModule(torch.nn.Module):
     def _rounding(self, rounding: Rounding) -> None:
         self.quantize_a, self.a_format = rounding
 
-    def _rounding_keywords(self, is_on_gpu: bool) -> dict[str, Any]:
-        """For the product. fp8 tensor cores, which fp8 weights need, take no 16-bit activations."""
-        if self.a_format:
-            return {"a_format": self.a_format}
-        return (
-            {"quantize_a": True}
-            if self.quantize_a or (is_on_gpu and self.format in FLOAT_SCALED_FORMATS)
-            else {}
-        )
-
     @property
     def _a_global_scale(self) -> torch.Tensor | None:
         return self.input_scale if self.quantize_a and self.a_format in (None, "nvfp4") else None
@@ -177,7 +167,8 @@ class PackedModule(torch.nn.Module):
             "b": self.format,
             "b_layout": data_layout,
             "b_scale_layout": scale_layout,
-            **self._rounding_keywords(True),
+            "quantize_a": self.quantize_a or None,
+            "a_format": self.a_format,
             "m": range(1, max_tokens + 1),
             "k": self.in_features,
         }

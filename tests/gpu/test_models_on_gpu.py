@@ -67,13 +67,14 @@ def test_a_published_model_runs_in_bfloat16_and_saves_what_it_loaded(kind, tmp_p
 
 
 @pytest.mark.parametrize(
-    "keywords", [{"format": "fp8_128x128"}, {"format": "nvfp4", "a_format": "fp8_rowwise"}]
+    "keywords",
+    [{"format": "fp8_128x128", "quantize_a": True}, {"format": "nvfp4", "a_format": "fp8_rowwise"}],
 )
 def test_a_model_on_fp8_tensor_cores_matches_the_same_rounding_on_the_cpu(keywords, tmp_path):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     build("qwen3_moe", hidden_size=256, moe_intermediate_size=128, head_dim=32).save_pretrained(tmp_path)
-    rounded = from_pretrained(tmp_path, quantize_a=True, **keywords)
+    rounded = from_pretrained(tmp_path, **keywords)
     unrounded = from_pretrained(tmp_path, format=keywords["format"])
 
     model = from_pretrained(tmp_path, device_map="cuda", dtype=torch.float16, **keywords)

@@ -162,3 +162,12 @@ def test_a_linear_layer_rounds_its_input_as_asked_and_reloads(format, keywords, 
     a = cutjit.quantize(x, rounded).dequantize() if rounded else x
     assert model[0].format == format
     torch.testing.assert_close(model(x), a @ weight.dequantize().T)
+
+
+def test_a_layer_and_its_config_agree_on_a_format():
+    layer = Linear(128, 16, config={"a_format": "fp8_rowwise"})
+    assert (layer.quantize_a, layer.a_format) == (True, "fp8_rowwise")
+    with pytest.raises(
+        cutjit.ConfigError, match="a_format=fp8_1x128, but the layer needs a_format=fp8_rowwise"
+    ):
+        layer.config = {"a_format": "fp8_1x128"}

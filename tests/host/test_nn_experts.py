@@ -6,13 +6,16 @@ import pickle
 import pytest
 import safetensors.torch
 import torch
+from emulated_gpu import EmulatedGpu
 from quantize_inputs import normal
-from tiny_models import build
+from tiny_models import build, layers_of
 from torch.nn import functional
 from transformers.activations import ACT2FN
 
 import cutjit
-from cutjit.nn import Experts, activations, load_checkpoint, quantize_model
+from cutjit.deploy import models, prewarm_plan
+from cutjit.nn import Experts, activations, load_checkpoint, packed, quantize_model
+from cutjit.runtime.schedule import winners
 from cutjit.runtime.tensors import epilogues
 
 X = normal(5, 64, dtype=torch.float32)
@@ -78,6 +81,32 @@ def test_activations_are_rounded_only_on_request():
         y = make_layer(input_scales=(0.01, 0.02), **keywords)(X, IDS, WEIGHTS)
         assert torch.equal(y, cutjit.moe(X, *weights, IDS, WEIGHTS, **biases, **same))
         assert not torch.equal(y, plain(X, IDS, WEIGHTS))
+
+
+@pytest.mark.parametrize(
+    ("kind", "keywords"),
+    [
+        ("gpt_oss", {"format": "mxfp4"}),
+        ("nemotron_h", {"format": "nvfp4"}),
+        ("llama4_text", {"format": "nvfp4"}),
+        ("qwen3_moe", {"format": "nvfp4", "quantize_a": True}),
+        ("qwen3_moe", {"format": "fp8_128x128"}),
+    ],
+)
+def test_in_a_gpus_layouts_experts_launch_only_what_was_prewarmed(kind, keywords, monkeypatch):
+    gpu = EmulatedGpu().install(monkeypatch)
+    model = build(kind, **{"intermediate_size": 48} if kind == "llama4_text" else {}).bfloat16()
+    quantize_model(model, filter=lambda name, layer: name.endswith(".experts"), **keywords)
+    built = prewarm_plan.expand(models.manifest_of(model, 96, ["H100"]), winners.current())
+    (experts,) = layers_of(model).values()
+    for part in (experts.gate_up, experts.down):
+        part._hold(packed.in_layouts(part._held(), *part._gpu_layouts()))
+
+    with torch.no_grad():
+        for tokens in (1, 7, 96):
+            model(torch.arange(tokens)[None] + 1, use_cache=False)
+
+    assert gpu.launches and gpu.launched <= {kernel.resolved.config for kernel in built}
 
 
 @pytest.mark.parametrize(

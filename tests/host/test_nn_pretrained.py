@@ -255,6 +255,8 @@ def test_broken_files_and_wrong_requests_are_refused(tmp_path):
     assert_refused(shard.name, format="nvfp4")
     shard.unlink()
     assert_refused(shard.name, format="nvfp4")
+    (tmp_path / "model.safetensors.index.json").write_text("{")
+    assert_refused("cannot be loaded", format="nvfp4")
 
 
 @pytest.mark.parametrize("options", [[], ["--format", "mxfp4", "--dtype", "fp16"]])

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import importlib.util
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -118,7 +119,7 @@ def _load(name: str | os.PathLike[str], options: Options, model_class: Any, keyw
         )
     except Planned as planned:
         return planned.model
-    except (OSError, SafetensorError) as error:
+    except (OSError, SafetensorError, json.JSONDecodeError) as error:
         raise OperandError(f"{name} cannot be loaded: {error}") from error
 
 
