@@ -10,7 +10,6 @@ from cutjit.cli.cache import mebibytes
 from cutjit.cli.config_options import with_config_options
 from cutjit.cli.output import JsonOption, print_json, print_table, say
 from cutjit.cli.shape_options import BatchOption, GroupsOption, TopKOption, read_extents
-from cutjit.codegen import shortlist
 from cutjit.codegen.config import FIELDS, HOW_FIELDS, KernelConfig
 from cutjit.codegen.family import LayerShape, Shape
 from cutjit.codegen.gpus import Gpu
@@ -92,7 +91,7 @@ def _show_ranking(config: KernelConfig, shape: Shape, gpu: Gpu, as_json: bool) -
         for candidate in ordered
     ]
     refused = selection.refusals(config, shape, gpu)
-    decoded_bytes = shortlist.decoded_bytes(chosen.resolved, shape)
+    decoded_bytes = chosen.resolved.decoding.size_bytes(shape) if chosen.resolved.decoding else 0
     if as_json:
         print_json(
             {

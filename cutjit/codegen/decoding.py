@@ -39,13 +39,30 @@ class Decoding:
     """The product's, before the factors joined it."""
     factors: tuple[tuple[str, str], ...]
     """The operand of the epilogue that holds those of `a`, and of the weights of `acc`, `gate` or `up`."""
+    gating: str | None = None
+    """The call's, whether or not the product fuses it."""
+
+    @property
+    def decoders(self) -> dict[str, KernelConfig]:
+        return {side: decoder for side, decoder in (("a", self.a), ("b", self.b)) if decoder}
+
+    def matrices(self, shape: Shape) -> dict[str, tuple[KernelConfig, Shape]]:
+        """Each decoder, and all of its operand as it sees that."""
+        rows = shape.n * (2 if self.gating in ("halves", "interleaved") else 1)
+        count = shape.batch * shape.groups * (2 if self.gating == "pair" else 1)
+        extents = {"a": Shape(shape.m, 1, shape.k, shape.batch), "b": Shape(rows, 1, shape.k, count)}
+        return {side: (decoder, extents[side]) for side, decoder in self.decoders.items()}
+
+    def size_bytes(self, shape: Shape) -> int:
+        """The most that a call takes: two for each element of rows padded to 16 bytes, and four for a row."""
+        rows = sum(matrix.batch * matrix.m for _, matrix in self.matrices(shape).values())
+        return rows * (16 * -(-shape.k // 8) + 4)
 
     def lift(self, product: KernelConfig) -> KernelConfig:
         fields = {
             side + end: getattr(decoder, "a" + end)
-            for side, decoder in (("a", self.a), ("b", self.b))
+            for side, decoder in self.decoders.items()
             for end in ("", "_layout", "_scale_layout")
-            if decoder
         }
         return unchecked_replace(product, **fields, epilogue=self.epilogue, decoding="separate")
 
@@ -85,7 +102,7 @@ def lowered(config: KernelConfig) -> tuple[KernelConfig, Decoding] | None:
     if dtype is None or config.quantize_a:
         return None
     decoders = _decoder(config, "a", dtype), _decoder(config, "b", dtype)
-    decoding = Decoding(*decoders, config.epilogue or "acc", _factors(config))
+    decoding = Decoding(*decoders, config.epilogue or "acc", _factors(config), config.gating)
     try:
         scaled = epilogue.with_scaled_sums(decoding.epilogue, dict(decoding.factors))
     except ConfigError:
@@ -93,15 +110,3 @@ def lowered(config: KernelConfig) -> tuple[KernelConfig, Decoding] | None:
     sides = itertools.compress("ab", decoders)
     opened = {side + end: None for side in sides for end in ("_layout", "_scale_layout")}
     return unchecked_replace(config, a=dtype, b=dtype, epilogue=scaled, **opened), decoding
-
-
-def matrices(config: KernelConfig, shape: Shape) -> tuple[Shape, Shape]:
-    """A and all of B, as their decoders see them."""
-    rows = shape.n * (2 if config.gating in ("halves", "interleaved") else 1)
-    count = shape.batch * shape.groups * (1 + config.takes_up)
-    return Shape(shape.m, 1, shape.k, shape.batch), Shape(rows, 1, shape.k, count)
-
-
-def decoded_bytes(matrix: Shape) -> int:
-    """Two for each element of rows that are padded to 16 bytes, and four for each row's factor."""
-    return matrix.batch * matrix.m * (16 * -(-matrix.k // 8) + 4)

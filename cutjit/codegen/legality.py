@@ -62,8 +62,8 @@ class Resolved:
     @functools.cached_property
     def decoders(self) -> dict[str, Resolved]:
         """Of `a` and `b`, for each that has one."""
-        sides = {"a": self.decoding.a, "b": self.decoding.b} if self.decoding else {}
-        return {side: resolve(config) for side, config in sides.items() if config}
+        configs = self.decoding.decoders if self.decoding else {}
+        return {side: resolve(config) for side, config in configs.items()}
 
     @property
     def helpers(self) -> tuple[Resolved, ...]:
@@ -220,6 +220,10 @@ def _routes(config: KernelConfig, unnamed_views: bool) -> list[tuple[Family, Low
     # Beside kernels that read the operands as they are, only selection weighs decoding them, and for no gemv.
     if direct and not (unnamed_views and is_open(config) and config.operation.has_n):
         found = direct
+    elif direct:
+        # That is for many rows, where the target's own dense family is the fastest.
+        native = max((family.priority for family, way in found if way.decoding), default=0)
+        found = [(family, way) for family, way in found if not way.decoding or family.priority == native]
     return sorted(found, key=lambda route: (bool(route[1].decoding), -route[0].priority))
 
 

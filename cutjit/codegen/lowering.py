@@ -192,6 +192,7 @@ def lowerings(config: KernelConfig, *, unnamed_views: bool) -> Iterator[Lowering
         for way in _ways_to_multiply(product, tries_views and not config.gating):
             # A program at the language's limits has no room for the factors of decoded operands.
             has_twin = any(bool(each.decoding) == bool(way.decoding) for each in fused)
+            way = replace(way, decoding=way.decoding and replace(way.decoding, gating=config.gating))
             yield replace(way, finisher=finisher, encoder=encoder, unless_fused=config if has_twin else None)
 
 

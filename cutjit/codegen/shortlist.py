@@ -5,8 +5,8 @@ import functools
 import itertools
 from collections.abc import Iterator
 
-from cutjit.codegen import decoding
 from cutjit.codegen.config import KernelConfig, unchecked_replace
+from cutjit.codegen.decoding import Decoding
 from cutjit.codegen.family import Alignment, Estimator, Family, Shape
 from cutjit.codegen.formats import DATA_LAYOUTS
 from cutjit.codegen.gpus import Gpu
@@ -77,29 +77,26 @@ def _result_shape(resolved: Resolved, shape: Shape) -> Shape:
     )
 
 
-def _decoded(resolved: Resolved, shape: Shape) -> Iterator[tuple[str, Resolved, Shape]]:
-    """Each operand that is decoded, its decoder, and its extents as that sees them."""
-    if resolved.decoding:
-        matrices = dict(zip("ab", decoding.matrices(resolved.requested, shape), strict=True))
-        yield from ((side, decoder, matrices[side]) for side, decoder in resolved.decoders.items())
+@functools.lru_cache(maxsize=1024)
+def _decoding_refusal(decoded: Decoding, shape: Shape) -> str | None:
+    for side, (decoder, matrix) in decoded.matrices(shape).items():
+        if why := refusal(resolve(decoder), matrix):
+            return why if side == "a" else why.replace("M=", "2N=" if matrix.m > shape.n else "N=")
+    return None
 
 
-def decoded_bytes(resolved: Resolved, shape: Shape) -> int:
-    """The most temporary memory that a call's decoded operands take."""
-    return sum(decoding.decoded_bytes(matrix) for _, _, matrix in _decoded(resolved, shape))
+@functools.lru_cache(maxsize=512)
+def _decoding_estimator(decoded: Decoding, is_list: bool, gpu: Gpu) -> Estimator:
+    """All the dense kernels of a shortlist share it, and ask it about the same shapes."""
+    decoders = {side: estimator(resolve(each), gpu) for side, each in decoded.decoders.items()}
 
-
-def _decoding_estimator(resolved: Resolved, gpu: Gpu) -> Estimator:
-    config = resolved.requested
-    decoders = {side: estimator(each, gpu) for side, each in resolved.decoders.items()}
-
+    @functools.lru_cache(maxsize=64)
     def estimate_us(shape: Shape) -> float:
         # Only groups that have rows are decoded. Each group of a list has launches of its own.
         shape = dataclasses.replace(shape, groups=max(min(shape.groups, shape.m), 1))
-        launches = shape.groups if config.grouping == "list" else 1
         return sum(
-            decoders[side](matrix) + (launches - 1) * decoders[side](Shape(0, 1, 0))
-            for side, _, matrix in _decoded(resolved, shape)
+            decoders[side](matrix) + is_list * (shape.groups - 1) * decoders[side](Shape(0, 1, 0))
+            for side, (_, matrix) in decoded.matrices(shape).items()
         )
 
     return estimate_us
@@ -113,9 +110,8 @@ def refusal(resolved: Resolved, shape: Shape) -> str | None:
         return f"{view.unit_extent.upper()}={extent}, but schedule={resolved.requested.schedule} needs 1"
     if quantizer and (why := refusal(quantizer, shape)):
         return why
-    for side, decoder, matrix in _decoded(resolved, shape):
-        if why := refusal(decoder, matrix):
-            return why if side == "a" else why.replace("M=", "2N=" if matrix.m > shape.n else "N=")
+    if resolved.decoding and (why := _decoding_refusal(resolved.decoding, shape)):
+        return why
     if encoder and (why := refusal(encoder, _result_shape(resolved, shape))):
         return f"the result's {resolved.requested.operation.outputs_axis.upper()}{why.removeprefix('K')}"
     why = resolved.family.refusal(resolved.config, own_shape)
@@ -135,7 +131,7 @@ def estimator(resolved: Resolved, gpu: Gpu) -> Estimator:
     launches = 2 if resolved.finisher and resolved.finisher.config.gating == "pair" else 1
     helpers = [estimator(each, gpu) for each in (resolved.quantizer, resolved.finisher) if each]
     if resolved.decoding:
-        helpers.append(_decoding_estimator(resolved, gpu))
+        helpers.append(_decoding_estimator(resolved.decoding, resolved.config.grouping == "list", gpu))
     if resolved.encoder:
         encoding = estimator(resolved.encoder, gpu)
         helpers.append(lambda shape: encoding(_result_shape(resolved, shape)))

@@ -86,11 +86,11 @@ class Option:
         return None
 
     def _memory_refusal(self, shape: Shape) -> str | None:
-        if not self._decodes_by_choice:
+        if not (self.resolved.decoding and self._decodes_by_choice):
             return None
         if self._stored.grouping == "list":
             return "a list is decoded only where it must be, or with decoding=separate"
-        size_bytes = shortlist.decoded_bytes(self.resolved, dataclasses.replace(shape, m=bucket(shape.m)))
+        size_bytes = self.resolved.decoding.size_bytes(dataclasses.replace(shape, m=bucket(shape.m)))
         if size_bytes > MOST_OPTIONAL_BYTES:
             return (
                 f"the decoded operands would take {size_bytes >> 20} MiB, and over "
