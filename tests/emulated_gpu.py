@@ -169,7 +169,17 @@ def _tokens(config, problem, arguments, needs, fields):
 def _decode(resolved, problem, arguments):
     """The decode family, which fills what it may leave out with NaN. Its factors are never all 1."""
     config, (m, groups, k, batch) = resolved.config, problem[:4]
-    x = _operand(config, "a", problem, arguments, batch, resolved.family.alignment(resolved.config))
+    needs = resolved.family.alignment(config)
+    if config.out_dtype == "mxfp8":
+        row = k // 2 if config.a_layout == "aiter" else problem.a.data.row
+        data = _view(
+            arguments.a_data, torch.uint8, (batch, m, k // 2), (problem.a.data.batch, row, 1), needs.a_bytes
+        )
+        ones = torch.full((batch, m, k // 32), 127, dtype=torch.uint8)
+        x = reference.decode(cutjit.BlockScaled(data, ones, "mxfp4", data_layout=config.a_layout))
+        _view(arguments.b_data, torch.float8_e4m3fn, (batch, m, k), (*problem.b.data[::-1], 1), 16).copy_(x)
+        return
+    x = _operand(config, "a", problem, arguments, batch, dataclasses.replace(needs, swizzled_scale_bytes=1))
     factors = torch.ones(batch, m)
     if config.a == "fp8_rowwise":
         factors = x.scales[..., 0] / 2

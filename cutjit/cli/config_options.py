@@ -41,7 +41,7 @@ _HELP = {
     "epilogue_tile": "MxN, such as 128x32: the piece of a tile that the epilogue takes at a time.",
     "swap_ab": "true or false: whether the MMA computes the transpose, so that a small M is its N.",
     "fusion": "fused, or separate: a second kernel applies the epilogue.",
-    "decoding": "fused, or separate: kernels in front of a dense product decode its operands to 16 bits.",
+    "decoding": "fused; separate: operands are first decoded to 16 bits; widened: mxfp4 weights to mxfp8.",
     "nvcc_flags": "Extra compiler flags, quoted as one argument.",
 }
 

@@ -19,6 +19,9 @@ from cutjit.errors import ConfigError
 
 Extents = tuple[int, int, int]
 
+STEP_FIELDS = {"fusion": ("fused", "separate"), "decoding": ("fused", "widened", "separate")}
+"""Each says whether some work is the product's own, or a step apart. Families never see them."""
+
 _READERS: dict[str, spelling.Reader] = {
     "op": spelling.one_of(OPERATIONS),
     "a": spelling.element_format,
@@ -49,13 +52,10 @@ _READERS: dict[str, spelling.Reader] = {
     "epilogue_schedule": spelling.one_of(("tma", "direct"), {"no_smem": "direct"}),
     "epilogue_tile": spelling.sides_of_result,
     "swap_ab": spelling.truth,
-    "fusion": spelling.one_of(("fused", "separate")),
-    "decoding": spelling.one_of(("fused", "separate")),
+    **{name: spelling.one_of(ways) for name, ways in STEP_FIELDS.items()},
     "nvcc_flags": spelling.flags,
 }
 FIELDS = tuple(_READERS)
-STEP_FIELDS = ("fusion", "decoding")
-"""Each says whether some work is the product's own, or a step apart. Families never see them."""
 HOW_FIELDS = (
     *("schedule", "tile", "cluster", "split_k", "tile_scheduler", "stages", "raster", "swizzle"),
     *("epilogue_schedule", "epilogue_tile", "swap_ab", *STEP_FIELDS),

@@ -2,6 +2,8 @@
 
 A decoder leaves a float32 factor for each row of a format that has scales. The dense product's epilogue
 begins by applying those to its sums, so that any family can be that product.
+
+MXFP4 weights beside an MXFP8 A may instead be widened to MXFP8, under the scales that they have.
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ from cutjit.errors import ConfigError
 
 DECODED_DTYPES = {
     "nvfp4": ("bfloat16", "float16"),
-    "mxfp4": ("bfloat16",),
+    "mxfp4": ("bfloat16", "mxfp8"),
     "mxfp8": ("bfloat16",),
     **dict.fromkeys(("fp8_rowwise", *FP8_DTYPES), ("bfloat16", "float16")),
 }
@@ -43,6 +45,10 @@ class Decoding:
     """The call's, whether or not the product fuses it."""
 
     @property
+    def widens(self) -> bool:
+        return self.b is not None and self.b.out_dtype in BLOCK_FORMATS
+
+    @property
     def decoders(self) -> dict[str, KernelConfig]:
         return {side: decoder for side, decoder in (("a", self.a), ("b", self.b)) if decoder}
 
@@ -54,11 +60,13 @@ class Decoding:
         return {side: (decoder, extents[side]) for side, decoder in self.decoders.items()}
 
     def size_bytes(self, shape: Shape) -> int:
-        """The most that a call takes: two for each element of rows padded to 16 bytes, and four for a row."""
+        """The most that a call takes. Rows of 16-bit numbers are padded to 16 bytes, and have a factor."""
         rows = sum(matrix.batch * matrix.m for _, matrix in self.matrices(shape).values())
-        return rows * (16 * -(-shape.k // 8) + 4)
+        return rows * (shape.k if self.widens else 16 * -(-shape.k // 8) + 4)
 
     def lift(self, product: KernelConfig) -> KernelConfig:
+        if self.b and self.widens:
+            return unchecked_replace(product, b=self.b.a, b_layout=self.b.a_layout, decoding="widened")
         fields = {
             side + end: getattr(decoder, "a" + end)
             for side, decoder in self.decoders.items()
@@ -93,6 +101,15 @@ def _factors(config: KernelConfig) -> tuple[tuple[str, str], ...]:
         return next(name for name in names if name not in taken)
 
     return tuple((owner, free_name(owner)) for owner in owners)
+
+
+def widened(config: KernelConfig) -> tuple[KernelConfig, Decoding] | None:
+    """The product of MXFP8 on both sides, and its decoder."""
+    if (config.a, config.b) != ("mxfp8", "mxfp4"):
+        return None
+    decoder = _decoder(unchecked_replace(config, b_scale_layout=None), "b", "mxfp8")
+    decoding = Decoding(None, decoder, config.epilogue or "acc", (), config.gating)
+    return unchecked_replace(config, b="mxfp8", b_layout=None), decoding
 
 
 @functools.lru_cache(maxsize=1024)

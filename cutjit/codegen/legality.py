@@ -236,9 +236,11 @@ def _check_decoding(config: KernelConfig) -> None:
     """Raises `ConfigError` if kernels compute the config, but none with the `decoding` that it gives."""
     if config.decoding and _routes(unchecked_replace(config, decoding=None), unnamed_views=True):
         operands = f"a={config.a} and b={config.b}"
-        rule = f"no kernel for {config.arch} reads {operands} as they are"
-        if config.decoding == "separate":
-            rule = f"{operands} have no exact decoding to one 16-bit type, or need none"
+        rule = {
+            "fused": f"no kernel for {config.arch} reads {operands} as they are",
+            "widened": "it is for a=mxfp8 and b=mxfp4, on targets that multiply mxfp8",
+            "separate": f"{operands} have no exact decoding to one 16-bit type, or need none",
+        }[config.decoding]
         if not _routes(config, unnamed_views=True):
             raise ConfigError(f"decoding={config.decoding} is refused: {rule}. Leave it out.")
 

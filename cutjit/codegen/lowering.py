@@ -148,10 +148,11 @@ def _ways_to_quantize(config: KernelConfig) -> Iterator[Lowering]:
 
 def _ways_to_decode(config: KernelConfig) -> Iterator[Lowering]:
     for way in _ways_to_quantize(unchecked_replace(config, decoding=None)):
-        if config.decoding != "separate":
+        if config.decoding in (None, "fused"):
             yield way
-        if config.decoding != "fused" and (dense := decoding.lowered(way.config)):
-            yield replace(way, config=dense[0], decoding=dense[1])
+        for name, lower in (("widened", decoding.widened), ("separate", decoding.lowered)):
+            if config.decoding in (None, name) and (wider := lower(way.config)):
+                yield replace(way, config=wider[0], decoding=wider[1])
 
 
 def _ways_to_multiply(config: KernelConfig, tries_views: bool) -> Iterator[Lowering]:
@@ -191,7 +192,7 @@ def lowerings(config: KernelConfig, *, unnamed_views: bool) -> Iterator[Lowering
         product, finisher = configs.without_finisher(config)
         for way in _ways_to_multiply(product, tries_views and not config.gating):
             # A program at the language's limits has no room for the factors of decoded operands.
-            has_twin = any(bool(each.decoding) == bool(way.decoding) for each in fused)
+            has_twin = any({each.config.a, each.config.b} == {way.config.a, way.config.b} for each in fused)
             way = replace(way, decoding=way.decoding and replace(way.decoding, gating=config.gating))
             yield replace(way, finisher=finisher, encoder=encoder, unless_fused=config if has_twin else None)
 

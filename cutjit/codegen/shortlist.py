@@ -143,10 +143,7 @@ def alignment(resolved: Resolved) -> Alignment:
     needs = resolved.family.alignment(resolved.config)
     if resolved.view and resolved.view.is_transposed:
         needs = dataclasses.replace(needs, a_bytes=needs.b_bytes, b_bytes=needs.a_bytes)
-    for side, decoder in resolved.decoders.items():
-        own = alignment(decoder)
-        a_bytes, b_bytes = (own.a_bytes, needs.b_bytes) if side == "a" else (needs.a_bytes, own.a_bytes)
-        needs = Alignment(
-            a_bytes, b_bytes, needs.out_bytes, own.swizzled_scale_bytes, False, needs.writes_past_rows
-        )
-    return needs
+    if not resolved.decoding:
+        return needs
+    own = {side: alignment(decoder).a_bytes for side, decoder in resolved.decoders.items()}
+    return dataclasses.replace(needs, a_bytes=own.get("a", needs.a_bytes), b_bytes=own["b"])

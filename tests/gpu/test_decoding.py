@@ -9,6 +9,8 @@ from programs import EVERYTHING, Case
 from reference import assert_matches, assert_product, random_operand, random_tensor
 
 import cutjit
+from cutjit.runtime.launch.rewriting import Decoder
+from cutjit.runtime.schedule.steps import Decode
 
 ON_GPU = torch.cuda.is_available()
 M, N, K = (301, 464, 4288) if ON_GPU else (19, 48, 320)
@@ -98,6 +100,15 @@ def test_a_row_may_hold_zeros_and_scales_that_are_243_octaves_apart():
     x = torch.zeros(2, 96, dtype=torch.bfloat16, device=device)
     x[0, 0], x[1, 32] = 2.0**60, 2.0**-60
     assert torch.equal(product(x, w).double(), x.double() @ reference.decode(w).T)
+
+
+@pytest.mark.parametrize("layouts", [{}, PREPARED, AITER])
+def test_widening_keeps_every_value(layouts):
+    """Only Blackwell's products have this step, but any GPU can run it."""
+    w = operand("mxfp4", 2, 32, K, **layouts)
+    kernel = cutjit.get_kernel(op="decode", a="mxfp4", out_dtype="mxfp8", a_layout=w.data_layout)
+    wide = Decoder(Decode("b", "b.decoded", kernel.resolved), 0)({"b": w})
+    assert wide.format == "mxfp8" and torch.equal(reference.decode(wide), reference.decode(w))
 
 
 @pytest.mark.parametrize("fusion", [None, "separate"])

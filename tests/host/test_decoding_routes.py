@@ -95,6 +95,7 @@ def test_the_command_line_shows_the_steps_and_their_memory(capsys):
         ({"a": "fp16", "b": "mxfp4", "decoding": "separate"}, "no exact decoding"),
         ({"a": "bf16", "b": "fp8_128x128", "decoding": "separate"}, "no exact decoding"),
         ({"a": "mxfp8", "b": "mxfp8", "decoding": "fused"}, "no kernel for sm_80 reads a=mxfp8"),
+        ({"a": "mxfp8", "b": "mxfp4", "decoding": "widened"}, "targets that multiply mxfp8"),
         ({"a": "mxfp8", "b": "mxfp8", "b_layout": "prepared"}, "prepared is refused by the decode family"),
         ({"a": "mxfp8", "b": "mxfp8", "schedule": "mma_32"}, "Legal: multistage"),
     ],
@@ -169,6 +170,22 @@ def test_a_workload_and_a_kernel_entry_build_all_that_a_call_launches(gpu, forma
         assert len(gpu.launched) == 2 and gpu.launched == {
             each.config for each in prewarm.plan(source).places
         }
+
+
+@pytest.mark.parametrize("layouts", [{}, on_gpu.PREPARED, on_gpu.AITER])
+def test_blackwell_widens_mxfp4_for_its_mxfp8_instruction_where_that_takes_the_shape(gpu, layouts):
+    gpu.become("NVIDIA B200", 100, 148)
+    fields = {"b": "mxfp4", "gpu": "B200", "m": 4096, "k": 4096}
+    for n, way, family in ((4096, "widened", "sm100_block_scaled"), (4099, "separate", "sm100_dense")):
+        kernel = cutjit.select(MXFP8, n=n, **fields)
+        assert (kernel.config.decoding, kernel.family.name) == (way, family)
+        assert resolve(kernel.config) == kernel.resolved
+
+    a, b = random_operand("mxfp8", 20, 192), random_operand("mxfp4", 3, 32, 192, **layouts)
+    assert_product(cutjit.gemm(a, b, config={"decoding": "widened"}), a, b)
+    assert gpu.launches[-1][0].b == "mxfp8"
+    case = Case("silu(gate) * up", a, b, op="grouped_gemm", gating="halves", ends=[0, 7, 18])
+    case.check(case.call(config={"decoding": "widened"}))
 
 
 def test_a_sweep_tries_both_ways():

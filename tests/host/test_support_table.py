@@ -33,10 +33,15 @@ def names(cell):
 
 
 def ways(a, b, arch, **operation):
-    """The families that read a pair as it is, and `decoded` if it can be."""
+    """The families that read a pair as it is, and the steps that can come first instead."""
     with contextlib.suppress(cutjit.ConfigError):
         found = routes(cutjit.KernelConfig(a=a, b=b, arch=arch, **operation), unnamed_views=True)
-        return {"decoded" if way.decoding else family.name for family, way in found if not way.view}
+        steps = {True: "widened", False: "decoded"}
+        return {
+            steps[way.decoding.widens] if way.decoding else family.name
+            for family, way in found
+            if not way.view
+        }
     return set()
 
 
@@ -44,7 +49,7 @@ def ways(a, b, arch, **operation):
 def test_the_table_of_families_is_true_and_whole(operation):
     heading, rows = table("A")
     stated = {
-        (a, b, arch): {*names(cell), *re.findall("decoded", cell)}
+        (a, b, arch): {*names(cell), *re.findall("decoded|widened", cell)}
         for row in rows
         for archs, cell in zip(heading[2:], row[2:], strict=True)
         for a, b, arch in itertools.product(names(row[0]), names(row[1]), names(archs))

@@ -320,7 +320,7 @@ def function_of(resolved: Resolved) -> Function:
         )
     if resolved.decoding or resolved.config.op == "decode":
         raise ConfigError(
-            "A kernel with decoding=separate cannot be exported, nor can its decoders: an exported function "
+            "A kernel that decodes first cannot be exported, nor can its decoders: an exported function "
             "reads its operands as they are. Export one with decoding=fused, or the dense product of "
             "operands that you dequantize."
         )

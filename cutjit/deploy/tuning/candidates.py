@@ -81,10 +81,10 @@ def every_value(config: KernelConfig, swept: Sequence[str], shape: Shape) -> lis
     """`config` with each legal combination of the `swept` fields. Raises `ConfigError` if it is refused."""
     for field in (name for name in STEP_FIELDS if name in swept):
         others, found, refusals = [name for name in swept if name != field], [], []
-        for way in ("fused", "separate"):
+        for way in STEP_FIELDS[field]:
             try:
                 found += every_value(config.replace(**{field: way}), others, shape)
-            except ConfigError as error:  # The other way is still worth a try.
+            except ConfigError as error:  # The other ways are still worth a try.
                 refusals.append(error)
         if not found:
             raise refusals[-1]

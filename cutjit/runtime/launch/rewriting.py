@@ -125,7 +125,8 @@ class Decoder:
 
     def __init__(self, step: steps.Decode, device: int) -> None:
         self._step, self._device = step, device
-        self._dtype = DTYPES[str(step.kernel.config.out_dtype)]
+        self._format = str(step.kernel.config.out_dtype)
+        self._dtype = DTYPES.get(self._format, torch.uint8)
         self._strides: abi.OperandStrides | None = None
         self._launcher: Launcher | None = None
 
@@ -134,7 +135,7 @@ class Decoder:
             return (factors,)
         return (factors[..., ::2], factors[..., 1::2]) if self._step.is_interleaved else factors.chunk(2, -1)
 
-    def __call__(self, values: dict[str, Any]) -> torch.Tensor:
+    def __call__(self, values: dict[str, Any]) -> torch.Tensor | BlockScaled:
         """Also leaves the factors among the values."""
         step, source = self._step, values[self._step.source]
         strides = self._strides = self._strides or read_matrix(step.operand, source).strides
@@ -158,4 +159,7 @@ class Decoder:
             self._launcher(abi.ARGUMENTS.pack(*_addresses(source), numbers.data_ptr(), 0, 0, 1.0, *further))
         if factors is not None:
             values.update(zip(step.factors, self._parts(factors), strict=True))
-        return numbers[0] if source.ndim == 1 else numbers.expand(source.shape)
+        numbers = numbers[0] if source.ndim == 1 else numbers.expand(source.shape)
+        if self._format in DTYPES:
+            return numbers
+        return unchecked((numbers, *source.held[1:]), self._format, "row_major", source.scale_layout)

@@ -168,7 +168,7 @@ class Quantize(Launch):
 
 @dataclass(frozen=True)
 class Decode(Launch):
-    """Writes 16-bit numbers, and for a format with scales a float32 factor for each row."""
+    """Writes wider elements. Where 16-bit ones take the place of scales, each row has a float32 factor."""
 
     factors: tuple[str, ...] = ()
     """The names of those. With two, they are of the gate's rows and of the others."""

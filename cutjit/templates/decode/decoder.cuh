@@ -1,4 +1,5 @@
-// Decodes a matrix to 16-bit numbers and a float32 factor for each row, in front of a dense product.
+// Decodes a matrix to 16-bit numbers and a float32 factor for each row, in front of a dense product; or
+// widens the elements of MXFP4 to those of MXFP8, which keeps their scales.
 //
 // It reads operand A, [m, k], and writes the numbers as B, whose rows are padded to 16 bytes, and the factors
 // as D, if there is one. With offsets, it leaves out what the product will not read: with `n` as 0, the
@@ -38,6 +39,17 @@ __device__ __forceinline__ uint4 narrowed(Octet const& values) {
   return {pairs[0], pairs[1], pairs[2], pairs[3]};
 }
 
+template <class Element>
+__device__ __forceinline__ void store(void* row, uint32_t octet, Octet const& values) {
+  if constexpr (sizeof(Element) == 2) {
+    static_cast<uint4*>(row)[octet] = narrowed<Element>(values);
+  } else {
+    __nv_fp8x4_e4m3 const low(float4{values[0], values[1], values[2], values[3]});
+    __nv_fp8x4_e4m3 const high(float4{values[4], values[5], values[6], values[7]});
+    static_cast<uint2*>(row)[octet] = {low.__x, high.__x};
+  }
+}
+
 // A block takes one row at a time.
 template <class Row, class Element>
 __global__ void __launch_bounds__(kThreads) kernel(__grid_constant__ Job const job) {
@@ -49,7 +61,7 @@ __global__ void __launch_bounds__(kThreads) kernel(__grid_constant__ Job const j
   int const rows = needed_rows(job.call, batch);
   for (int index = blockIdx.x % job.blocks_per_matrix; index < rows; index += job.blocks_per_matrix) {
     Row const row(arguments.a, problem.a, problem.k, batch, index);
-    auto* const target = (uint4*)row_of(arguments.b.data, problem.b.data, batch, index);
+    auto* const target = (void*)row_of(arguments.b.data, problem.b.data, batch, index);
     if (arguments.d && threadIdx.x == 0) *(float*)row_of(arguments.d, problem.d, batch, index) = row.factor;
     for (uint32_t first = threadIdx.x; first < octets; first += kOctetsAtOnce * kThreads) {
       typename Row::Loaded loaded[kOctetsAtOnce];
@@ -60,7 +72,7 @@ __global__ void __launch_bounds__(kThreads) kernel(__grid_constant__ Job const j
         uint32_t const octet = first + i * kThreads;
         Octet values;
         row.values(loaded[i], octet, values);
-        if (octet < octets) target[octet] = narrowed<Element>(values);
+        if (octet < octets) store<Element>(target, octet, values);
       }
     }
   }

@@ -90,17 +90,18 @@ class Fp8Codes {
   uint32_t k_;
 };
 
-template <class Fp8>
-struct PlainRow : Fp8Codes<Fp8> {
+// The elements alone.
+template <class Codes>
+struct PlainRow : Codes {
   float factor = 1.0f;
 
   __device__ __forceinline__ PlainRow(Operand const& operand, OperandStrides const& strides, int k, int batch,
                                       int row)
-      : Fp8Codes<Fp8>(operand.data, strides.data, k, batch, row) {}
+      : Codes(operand.data, strides.data, k, batch, row) {}
 };
 
 // A row of e4m3 elements with one float32 scale.
-struct ScaledRow : PlainRow<__nv_fp8_e4m3> {
+struct ScaledRow : PlainRow<Fp8Codes<__nv_fp8_e4m3>> {
   __device__ __forceinline__ ScaledRow(Operand const& operand, OperandStrides const& strides, int k,
                                        int batch, int row)
       : PlainRow(operand, strides, k, batch, row) {

@@ -7,7 +7,14 @@ from cutjit.codegen import fp4_products, warp
 from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.decoding import DECODED_DTYPES
 from cutjit.codegen.family import Alignment, Estimator, Family, Legal, Rule, Shape
-from cutjit.codegen.formats import DATA_LAYOUTS, FORMATS, FP4_FORMATS, FP8_DTYPES, SCALE_LAYOUTS
+from cutjit.codegen.formats import (
+    BLOCK_FORMATS,
+    DATA_LAYOUTS,
+    FORMATS,
+    FP4_FORMATS,
+    FP8_DTYPES,
+    SCALE_LAYOUTS,
+)
 from cutjit.codegen.gpus import ARCHS, Gpu
 
 # Derived, not fitted: a kernel that mostly writes is taken to reach this share of the rate of one that reads.
@@ -25,6 +32,8 @@ def _a_layout(config: KernelConfig) -> Legal:
 
 
 def _a_scale_layout(config: KernelConfig) -> Legal | None:
+    if config.out_dtype in BLOCK_FORMATS:
+        return None  # The product reads the scales.
     if FORMATS[str(config.a)].has_float_scales:
         return Legal(["row_major"], "float32 scales have no other layout")
     return fp4_products.scale_layouts(config.a, config.a_layout)
@@ -34,7 +43,9 @@ def _cpp_row(config: KernelConfig) -> str:
     """Among those of templates/decode/formats.cuh."""
     format = FORMATS[str(config.a)]
     if config.a in FP8_DTYPES:
-        return f"PlainRow<{format.cpp_type}>"
+        return f"PlainRow<Fp8Codes<{format.cpp_type}>>"
+    if config.out_dtype in BLOCK_FORMATS:
+        return f"PlainRow<Fp4Codes<{DATA_LAYOUTS[str(config.a_layout)].cpp_tag}>>"
     if format.has_float_scales:
         return "ScaledRow"
     layout, scales = DATA_LAYOUTS[str(config.a_layout)], SCALE_LAYOUTS[str(config.a_scale_layout)]
@@ -67,7 +78,8 @@ class Decode(Family):
         ]
 
     def context(self, config: KernelConfig) -> Mapping[str, Any]:
-        return {"row": _cpp_row(config), **warp.common_context(config)}
+        element = FORMATS[FORMATS[str(config.out_dtype)].element_dtype]
+        return warp.common_context(config) | {"row": _cpp_row(config), "output": element.cpp_type}
 
     def refusal(self, config: KernelConfig, shape: Shape) -> str | None:
         tile = DATA_LAYOUTS[str(config.a_layout)]
@@ -78,10 +90,11 @@ class Decode(Family):
         return warp.extent_refusal(shape)
 
     def alignment(self, config: KernelConfig) -> Alignment:
-        return Alignment(a_bytes=8 if config.a_layout == "row_major" else 16, swizzled_scale_bytes=1)
+        return Alignment(a_bytes=8 if config.a_layout == "row_major" else 16)
 
     def estimator(self, config: KernelConfig, gpu: Gpu) -> Estimator:
-        element_us = warp.memory_us(FORMATS[str(config.a)].element_bytes + 2, gpu) / _WRITING_EFFICIENCY
+        element_bytes = sum(FORMATS[str(each)].element_bytes for each in (config.a, config.out_dtype))
+        element_us = warp.memory_us(element_bytes, gpu) / _WRITING_EFFICIENCY
         return lambda shape: _LAUNCH_US + shape.batch * shape.m * shape.k * element_us
 
 
