@@ -6,6 +6,7 @@ A block of shell commands is run in its turn if that line is `<!-- run -->`.
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 import sysconfig
@@ -32,7 +33,8 @@ class Block:
 
     @property
     def python(self):
-        run = f"import subprocess; subprocess.run(['sh', '-ec', {self.text!r}], check=True)\n"
+        script = f'cutjit() {{ {shlex.quote(sys.executable)} -m cutjit "$@"; }}\n{self.text}'
+        run = f"import subprocess; subprocess.run(['sh', '-ec', {script!r}], check=True)\n"
         return self.text if self.language == "python" else run
 
 

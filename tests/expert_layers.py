@@ -14,7 +14,9 @@ CLAMPED = "g = min(gate, 1.5); out = g * sigmoid(1.702 * g) * (clamp(up, -1.5, 1
 def _weights(format, *shape, by_row=False, **layouts):
     """Whose products with values near 1 are near 1. Each expert, or row, of nvfp4 has its global scale."""
     if format == "nvfp4":
-        factors = (random_tensor("float32", *shape[: 1 + by_row]).abs() + 0.5) * shape[-1] ** -0.5
+        factors = (random_tensor("float32", shape[0], shape[1] if by_row else 1).abs() + 0.5) * shape[
+            -1
+        ] ** -0.5
         return random_operand(format, *shape, global_scale=factors, **layouts)
     if format in reference.BLOCKS | reference.FP8_BLOCKS:
         return random_operand(format, *shape, **layouts)

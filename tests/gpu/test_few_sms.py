@@ -25,8 +25,8 @@ if kernel.config.b == "nvfp4":
     b = cutjit.quantize(b, "nvfp4", global_scale=1.0)
 assert torch.equal(kernel(a, b), expected)
 torch.cuda.synchronize()
-context = GreenContext(num_sms=16)
-with torch.cuda.stream(context.Stream()):
+context = GreenContext.create(num_sms=16)
+with context.Stream():
     found = kernel(a, b)
     torch.cuda.current_stream().synchronize()
 assert torch.equal(found, expected)

@@ -19,7 +19,9 @@ TOKENS = torch.randint(128, (4, 24), generator=torch.Generator().manual_seed(0))
 @torch.no_grad()
 def distance(model, reference, tokens):
     """Of the median token's logits: in 16 bits, a near tie may send any one token to another expert."""
-    found, expected = (each(tokens.to(each.device)).logits.float().cpu() for each in (model, reference))
+    found, expected = (
+        each(tokens.to(each.device), use_cache=False).logits.float().cpu() for each in (model, reference)
+    )
     return ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
 
 

@@ -125,7 +125,7 @@ def test_out_may_be_a_slice_of_another_dtype_or_the_residual_or_x(way):
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 @pytest.mark.parametrize("way", ["fused", "separate"])
 def test_quantised_activations(format, way):
-    layer = with_biases(layer_of(9, format=format))
+    layer = with_biases(layer_of(3, format=format))  # As many slots as experts.
     by_expert = random_tensor("float32", 6).abs() * 0.01 + 0.01
     for scales in [(0.004, 0.02), (by_expert, by_expert * 3)] if format == "nvfp4" else [(None, None)]:
         check(layer, quantize_a=way, a_global_scale=scales, **pinned("portable"))

@@ -76,7 +76,7 @@ def test_a_pinned_edit_is_served_from_a_bundle_with_no_compiler(kernels, tmp_pat
     cutjit.prewarm(layer, tmp_path / "bundle", max_tokens=M)
     torch.save((layer, x), tmp_path / "layer.pt")
     environment = os.environ | {
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": os.pathsep.join((str(ROOT), *sys.path)),
         "CUTJIT_BUNDLES": str(tmp_path / "bundle"),
         "CUTJIT_CACHE_DIR": str(tmp_path / "empty"),
         "CUTJIT_NO_COMPILE": "1",

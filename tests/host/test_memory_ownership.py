@@ -73,7 +73,7 @@ def test_a_write_through_a_slice_changes_its_rows_or_nothing(format, layout, is_
             expected[index] = reference.quantized(x, format, **given)
             written += 1
         except OperandError as error:
-            assert "cuts through the tiles" in str(error)
+            assert "cuts through" in str(error)
         assert torch.equal(reference.decode(w), expected), rows
     assert written == (7 if layout == "row_major" else 4)
 

@@ -43,6 +43,11 @@ def _given(named: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in named.items() if value is not None}
 
 
+def _by_expert(scale: Any) -> Any:
+    """As a column, which a product cannot take for a scale of each row."""
+    return scale.reshape(-1, 1) if isinstance(scale, torch.Tensor) else scale
+
+
 def _keywords(
     config: KernelConfig, values: Values, order: Sequence[torch.Tensor]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -56,8 +61,8 @@ def _keywords(
     biases = halves(values["gate_up_bias"], config.gating) if "gate_up_bias" in values else _NO_BIASES
     used = {each.key for each in operands_of(experts.product_fields(config)[0]["epilogue"])}
     first = first | {name: bias for name, bias in zip(_BIASES, biases, strict=True) if name in used}
-    first |= {UP: values.get(SECOND_OF_PAIR), "a_global_scale": values.get(GLOBAL_SCALES[0])}
-    return _given(first), _given(second | {"a_global_scale": values.get(GLOBAL_SCALES[1])})
+    first |= {UP: values.get(SECOND_OF_PAIR), "a_global_scale": _by_expert(values.get(GLOBAL_SCALES[0]))}
+    return _given(first), _given(second | {"a_global_scale": _by_expert(values.get(GLOBAL_SCALES[1]))})
 
 
 def _product_values(layer: Layer, values: Values, grouping: str) -> tuple[dict[str, Any], dict[str, Any]]:

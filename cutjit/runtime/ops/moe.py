@@ -24,6 +24,9 @@ from cutjit.runtime.schedule.experts import DEFAULT_ACTIVATION
 Matrix = Tensor | BlockScaled
 Factor = float | Tensor | None
 
+# No request's text holds one. A new line would end the comment in which inductor quotes the arguments.
+_BETWEEN_REQUESTS = "\t"
+
 
 def _is_on_cpu(layer: checks.Layer) -> bool:
     return layer.device.type == "cpu"
@@ -70,7 +73,7 @@ def _run(name: Hashable, request: Request, configs: Sequence[KernelLike], values
 
 
 def _untraced(values: Values, texts: str) -> Tensor:
-    request, *products = map(flattening.read_request, texts.split("\n"))
+    request, *products = map(flattening.read_request, texts.split(_BETWEEN_REQUESTS))
     with torch.no_grad():
         return _run(texts, request, [each.config for each in products], values)
 
@@ -96,7 +99,7 @@ def _writing(out: Tensor, tensors: list[Tensor], numbers: list[float], operands:
 
 def _traced(request: Request, configs: Sequence[KernelLike], values: Values) -> Tensor:
     products = [Request("grouped_gemm", None, None, None, config) for config in configs]
-    texts = "\n".join([flattening.request_text(each) for each in (request, *products)])
+    texts = _BETWEEN_REQUESTS.join([flattening.request_text(each) for each in (request, *products)])
     tensors, numbers, operands = flattening.flatten([values])
     if "out" not in values:
         result: Tensor = _returning(tensors, numbers, operands, texts)[0]
