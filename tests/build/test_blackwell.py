@@ -12,7 +12,7 @@ import cutjit
 from cutjit import cache
 from cutjit.codegen.builder.family import BuilderFamily
 from cutjit.codegen.family import Shape, all_families
-from cutjit.codegen.formats import BLOCK_FORMATS, ELEMENT_BITS
+from cutjit.codegen.formats import BYTE_SCALED_FORMATS, ELEMENT_BITS, FORMATS
 from cutjit.runtime import abi
 from cutjit.runtime.tensors import layouts
 
@@ -34,17 +34,17 @@ def for_each(kernels):
 
 
 each_kernel = for_each(SLOW)
-each_block_scaled_kernel = for_each(kernel for kernel in SLOW if kernel.config.a in BLOCK_FORMATS)
+each_block_scaled_kernel = for_each(kernel for kernel in SLOW if kernel.config.a in BYTE_SCALED_FORMATS)
 
 
 def mma_pattern(config):
     """SASS names an MMA by its operands' width: H for 16 bits, Q for 8 and O for 4."""
     letter = {16: "H", 8: "Q", 4: "O"}[ELEMENT_BITS[config.a]]
     if config.arch in ("sm_120a", "sm_121a"):
-        return rf"{letter}MMA\.SF"
+        return rf"{letter}MMA\.SF" if config.a in BYTE_SCALED_FORMATS else rf"{letter}MMA\.16832"
     pair = r"\.2CTA" if config.schedule == "2sm" else r"(?!\.2CTA)"
     # A block-scaled MMA names tensor memory for its scales, after its descriptor.
-    scales = r".*idesc\[\w+\], tmem\[" if config.a in BLOCK_FORMATS else ""
+    scales = r".*idesc\[\w+\], tmem\[" if config.a in BYTE_SCALED_FORMATS else ""
     return f"UTC{letter}MMA{pair}{scales}"
 
 
@@ -105,13 +105,28 @@ def test_we_refuse_exactly_the_shapes_that_cutlass_does(built):
 
 @each_block_scaled_kernel
 def test_cutlass_finds_each_scale_where_we_put_it(built):
-    block = BLOCK_FORMATS[built.kernel.config.b].block
+    block = FORMATS[built.kernel.config.b].block
     shape = Shape(8, 136, 10 * block, batch=2)
     scales = torch.randint(256, (2, 136, 10), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     stored = layouts.scales_to("128x4", scales).flatten()
     places = itertools.product(*map(range, scales.shape))
     offsets = [built.scale_offset(shape, row, (column + 1) * block - 1, at) for at, row, column in places]
     assert torch.equal(stored[offsets], scales.flatten())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_100a", "sm_120a"])
+def test_blockwise_kernels_take_the_shapes_that_we_do_and_follow_the_strides_of_scales(arch):
+    built = Built(kernel := cutjit.get_kernel(op="gemm", a="fp8_1x128", b="fp8_128x128", arch=arch))
+    for extents in itertools.product((1, 129), (4, 8, 128, 464), (16, 40, 128, 2880)):
+        assert built.can_implement(Shape(*extents)) == (
+            kernel.family.refusal(kernel.config, Shape(*extents)) is None
+        )
+
+    strides = abi.OperandStrides(scales=abi.Strides(row=4 * 7, batch=4 * 50))
+    problem = abi.Problem(8, 384, 512, 2, b=strides).pack()
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_int] * 3)
+    assert signature(("cutjit_scale_offset", built.library))(problem, 300, 400, 1) == 2 * 7 + 3 + 50
 
 
 @each_block_scaled_kernel

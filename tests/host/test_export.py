@@ -55,6 +55,7 @@ def problem(config, batch):
     """A call of the exported function, and the float64 result."""
     schedule, has_n = config.schedule or "", config.op != "gemv"
     m, n = 1 if schedule.startswith("m1_") else M, 1 if schedule.startswith("n1_") or not has_n else N
+    n = 128 if config.b == "fp8_128x128" else n  # A whole block, as sm_120a needs.
     offsets = torch.tensor([16, 16, M], dtype=torch.int32) if config.grouping == "offsets" else None
     groups, batch = (batch, batch) if offsets is None else ((3,), ())
     a, b = operand(config, "a", *batch, m, K), operand(config, "b", *groups, n, K)

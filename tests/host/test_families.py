@@ -88,7 +88,12 @@ def test_the_self_test_passes_a_right_kernel_for_each_sample_and_fails_an_idle_o
     for resolved in samples_of(family, family.archs[0]):
         if resolved.requested.operation.is_step:
             continue
-        shape = Shape(16, 16, 128, groups=2 if resolved.config.grouping else 1)
+        shape = Shape(
+            16,
+            128 if resolved.config.b == "fp8_128x128" else 16,
+            128,
+            groups=2 if resolved.config.grouping else 1,
+        )
         probe = make_probe(resolved.requested, shape, device="cpu")
         assert probe.fault_of(lambda *operands, **keywords: None), resolved.requested
         if resolved.config.operation.multiplies:  # A kernel that quantises takes no CPU tensor.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from cutjit.codegen.config import Extents
-from cutjit.codegen.formats import BLOCK_FORMATS, ELEMENT_BITS
+from cutjit.codegen.formats import BLOCK_FORMATS, BYTE_SCALED_FORMATS, ELEMENT_BITS, FLOAT_SCALED_FORMATS
 
 SCALE_TILE_ROWS = 128
 SWIZZLE_ROWS = 8
@@ -20,6 +20,7 @@ _ALIGNMENT_BYTES = 1024
 _BARRIER_BYTES = 1024
 _TENSOR_MAP_BYTES = 1024
 _EMPTY_STRUCT_BYTES = 16
+_SCALE_PIPELINE_BYTES = 16
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -78,7 +79,13 @@ class Product:
 
     @property
     def is_block_scaled(self) -> bool:
-        return self.element in BLOCK_FORMATS
+        """Whether the tensor cores apply scales."""
+        return self.element in BYTE_SCALED_FORMATS
+
+    @property
+    def is_blockwise(self) -> bool:
+        """Whether the mainloop applies float32 scales."""
+        return self.element in FLOAT_SCALED_FORMATS
 
 
 @dataclass(frozen=True)
@@ -115,6 +122,8 @@ class Block:
     def stage_bytes(self) -> int:
         product, k = self.product, self.tile[2]
         data_bytes = (self.rows + self.b_rows) * k * product.bits // 8
+        if product.is_blockwise:
+            return data_bytes + round_up(4 * (self.rows + 1), _SCALE_PIPELINE_BYTES) + _SCALE_PIPELINE_BYTES
         if not product.is_block_scaled:
             return data_bytes
         # Each block of a pair holds all of B's scales, in whole tiles.

@@ -37,7 +37,13 @@ from cutjit.codegen.family import (
     groupings,
     only,
 )
-from cutjit.codegen.formats import BLOCK_FORMATS, FP8_DTYPES, HALF_DTYPES, SATURATING_DTYPE
+from cutjit.codegen.formats import (
+    BLOCK_FORMATS,
+    BYTE_SCALED_FORMATS,
+    FP8_DTYPES,
+    HALF_DTYPES,
+    SATURATING_DTYPE,
+)
 from cutjit.codegen.gpus import SMEM_CAPACITY_BYTES, Gpu
 from cutjit.codegen.lowering import AXIS_FIELDS, mirrored, mirrored_how, mirrored_words
 
@@ -273,7 +279,7 @@ class BuilderFamily(Family):
             a_bytes=tma_bytes,
             b_bytes=tma_bytes,
             out_bytes=tma_bytes,
-            needs_zero_scale_padding=config.a in BLOCK_FORMATS,
+            needs_zero_scale_padding=config.a in BYTE_SCALED_FORMATS,
             writes_past_rows=True,
         )
 

@@ -68,6 +68,10 @@ def source_context(config: KernelConfig, block: Block, kernel_name: str) -> dict
         # A pointer to a layout asks for an array of strides, one for each group.
         return f"layout::{'Row' if is_row_major else 'Column'}Major" + "*" * product.is_grouped
 
+    def with_scales(data: str, side: str) -> str:
+        scales = f"Scales::LayoutSF{side}" + "*" * product.is_grouped
+        return f"cute::tuple<{data}, {scales}>" if product.is_blockwise else data
+
     return {
         **_grouping_context(config, kernel_name),
         "kernel_name": kernel_name,
@@ -76,14 +80,15 @@ def source_context(config: KernelConfig, block: Block, kernel_name: str) -> dict
         "element_b": FORMATS[config.a if product.is_swapped else config.b].cutlass_type,
         "element_c": "ElementD" if product.has_source else "void",
         "element_d": FORMATS[product.out_dtype].cutlass_type,
-        "layout_a": layout(not product.a_is_column_major),
+        "layout_a": with_scales(layout(not product.a_is_column_major), "A"),
         # CUTLASS names B's layout as a [K, N] matrix, and we as [N, K].
-        "layout_b": layout(product.b_is_column_major),
+        "layout_b": with_scales(layout(product.b_is_column_major), "B"),
         "layout_d": layout(not product.is_swapped),
         "tile": block.tile,
         "cluster": config.cluster,
         "subtile": block.subtile if has_own_subtile else None,
         "has_visitors": block.has_visitors,
+        "is_blockwise": product.is_blockwise,
         "is_block_scaled": product.is_block_scaled,
         "alignment_ab": TMA_ALIGNMENT_BITS // product.bits,
         "alignment_d": TMA_ALIGNMENT_BITS // product.out_bits,

@@ -54,6 +54,9 @@ class Gemm {
       cute::get<2, 1>(arguments.mainloop.layout_SFA.stride()) = multiplied.a.scales.batch;
       cute::get<2, 1>(arguments.mainloop.layout_SFB.stride()) = multiplied.b.scales.batch;
     }
+    if constexpr (kIsBlockwise<Mainloop>) {
+      if (Error error = check_blockwise_strides(problem)) return error;
+    }
     // A pair of SMs always fits. Stream-K keeps CUTLASS's cautious guess, by which its workspace was sized.
     if (Launcher::kClusterSize > 2 && !kIsStreamK && !Kernel::IsSchedDynamicPersistent) {
       arguments.hw_info.max_active_clusters = Launcher::resident_clusters();
@@ -104,6 +107,13 @@ class Gemm {
       mainloop.ptr_SFB = static_cast<decltype(mainloop.ptr_SFB)>(in.b.scales);
       mainloop.layout_SFA = Mainloop::Sm1xxBlkScaledConfig::tile_atom_to_shape_SFA(arguments.problem_shape);
       mainloop.layout_SFB = Mainloop::Sm1xxBlkScaledConfig::tile_atom_to_shape_SFB(arguments.problem_shape);
+    } else if constexpr (kIsBlockwise<Mainloop>) {
+      mainloop.ptr_SFA = static_cast<float const*>(in.a.scales);
+      mainloop.ptr_SFB = static_cast<float const*>(in.b.scales);
+      mainloop.layout_SFA = with_strides(
+          Mainloop::ScaleConfig::tile_atom_to_shape_SFA(arguments.problem_shape), problem.a.scales);
+      mainloop.layout_SFB = with_strides(
+          Mainloop::ScaleConfig::tile_atom_to_shape_SFB(arguments.problem_shape), problem.b.scales);
     }
 
     auto& epilogue = arguments.epilogue;

@@ -49,7 +49,7 @@ struct GroupTable {
     auto const take = [&](auto*&... arrays) { (arena.take(arrays, products), ...); };
     take(shapes, sources, mainloop.ptr_A, mainloop.ptr_B, mainloop.dA, mainloop.dB);
     take(epilogue.ptr_C, epilogue.ptr_D, epilogue.dC, epilogue.dD);
-    if constexpr (kIsBlockScaled<Mainloop>) {
+    if constexpr (kIsBlockScaled<Mainloop> || kIsBlockwise<Mainloop>) {
       take(mainloop.ptr_SFA, mainloop.ptr_SFB, mainloop.layout_SFA, mainloop.layout_SFB);
     }
   }
@@ -80,6 +80,13 @@ struct GroupTable {
       set(mainloop.ptr_SFB, in.b.scales);
       mainloop.layout_SFA[product] = Mainloop::Sm1xxBlkScaledConfig::tile_atom_to_shape_SFA(shape);
       mainloop.layout_SFB[product] = Mainloop::Sm1xxBlkScaledConfig::tile_atom_to_shape_SFB(shape);
+    } else if constexpr (kIsBlockwise<Mainloop>) {
+      set(mainloop.ptr_SFA, in.a.scales);
+      set(mainloop.ptr_SFB, in.b.scales);
+      mainloop.layout_SFA[product] =
+          with_strides(Mainloop::ScaleConfig::tile_atom_to_shape_SFA(shape), problem.a.scales);
+      mainloop.layout_SFB[product] =
+          with_strides(Mainloop::ScaleConfig::tile_atom_to_shape_SFB(shape), problem.b.scales);
     }
   }
 };
@@ -118,6 +125,8 @@ __global__ void set_up_groups(__grid_constant__ GroupSetup<Kernel, Epilogue, Kin
       uint32_t* const own = table.a_scale_words + tiles.first_word(first, group);
       retile_scales(tiles, static_cast<uint32_t const*>(call.arguments.a.scales), first, rows, own);
       product.arguments.a.scales = own;
+    } else if constexpr (kIsBlockwise<typename Kernel::CollectiveMainloop>) {
+      advance(product.arguments.a.scales, first * call.problem.a.scales.row);
     }
     set_up_product<Kernel, Epilogue, Parts>(table, group, product);
   }

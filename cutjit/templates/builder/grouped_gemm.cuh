@@ -59,7 +59,8 @@ class GroupedGemm {
     Reductions reductions(workspace);
     auto const describe = [&](int i, CallOf<Epilogue>& call) -> Error {
       call = reductions.redirected(problems, operands, i);
-      return nullptr;
+      return kIsBlockwise<typename Kernel::CollectiveMainloop> ? check_blockwise_strides(problems[i])
+                                                               : nullptr;
     };
     if (Error error = setup.calls.fill(count, plan.calls, stream, describe)) return error;
 

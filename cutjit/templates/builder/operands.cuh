@@ -110,13 +110,41 @@ template <class Mainloop, class = void>
 inline constexpr bool kIsBlockScaled = false;
 
 template <class Mainloop>
-inline constexpr bool kIsBlockScaled<Mainloop, cute::void_t<typename Mainloop::ElementSF>> = true;
+inline constexpr bool kIsBlockScaled<Mainloop, cute::void_t<typename Mainloop::Sm1xxBlkScaledConfig>> = true;
+
+// Whether the mainloop applies float32 scales, which run along K.
+template <class Mainloop, class = void>
+inline constexpr bool kIsBlockwise = false;
+
+template <class Mainloop>
+inline constexpr bool kIsBlockwise<Mainloop, cute::void_t<typename Mainloop::ScaleConfig>> = true;
+
+// A dense layout of those, with an operand's own strides. CUTLASS holds them in an `int`.
+template <class Layout>
+CUTE_HOST_DEVICE Layout with_strides(Layout layout, Strides bytes) {
+  cute::get<0, 1>(layout.stride()) = bytes.row / sizeof(float);
+  cute::get<2>(layout.stride()) = bytes.batch / sizeof(float);
+  return layout;
+}
+
+inline Error check_blockwise_strides(Problem const& problem) {
+  auto const reach = [&](Strides bytes, int64_t rows) {
+    return (rows * bytes.row + problem.batch * bytes.batch + problem.k) / 4;
+  };
+  bool const fits = cute::max(reach(problem.a.scales, problem.m),
+                              reach(problem.b.scales, problem.n / 128 + 1)) <= INT32_MAX;
+  return fits ? nullptr : "an operand's scales must span less than 8 GiB";
+}
 
 template <class Mainloop>
 int64_t scale_offset(Problem const& problem, int row, int k, int batch) {
   if constexpr (kIsBlockScaled<Mainloop>) {
     auto const shape = cute::make_shape(int(problem.m), int(problem.n), int(problem.k), int(problem.batch));
     return Mainloop::Sm1xxBlkScaledConfig::tile_atom_to_shape_SFB(shape)(row, k, batch);
+  } else if constexpr (kIsBlockwise<Mainloop>) {
+    auto const shape = cute::make_shape(int(problem.m), int(problem.n), int(problem.k), int(problem.batch));
+    return with_strides(Mainloop::ScaleConfig::tile_atom_to_shape_SFB(shape), problem.b.scales)(row, k,
+                                                                                                batch);
   } else {
     return -1;
   }
