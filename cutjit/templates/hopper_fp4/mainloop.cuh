@@ -1,8 +1,8 @@
 // The consumers' mainloop: decodes B into wgmma's register operand while the previous wgmmas run.
 #pragma once
 
+#include "hopper/wgmma.cuh"
 #include "hopper_fp4/weights.cuh"
-#include "hopper_fp4/wgmma.cuh"
 
 namespace cutjit::hopper {
 

@@ -6,9 +6,9 @@
 // do prepared weights need one: they decode in the natural order of K.
 #pragma once
 
+#include "hopper/fp4_reader.cuh"
+#include "hopper/gemm.cuh"
 #include "hopper_fp4/expander.cuh"
-#include "hopper_fp4/fp4_reader.cuh"
-#include "hopper_fp4/gemm.cuh"
 #include "hopper_fp4/prepass.cuh"
 
 // The host's pass would parse CuTe's thousands of wgmma atoms twice, and instantiate the kernel, for nothing.

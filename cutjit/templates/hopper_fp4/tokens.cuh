@@ -1,7 +1,7 @@
 // The kinds of A that FP4 weights are multiplied by in 16 bits.
 #pragma once
 
-#include "hopper_fp4/traits.cuh"
+#include "hopper/traits.cuh"
 
 namespace cutjit::hopper {
 

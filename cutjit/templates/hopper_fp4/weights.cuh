@@ -1,7 +1,7 @@
 // A consumer lane's part of one K tile of B, decoded into wgmma's 16-bit register operand.
 #pragma once
 
-#include "hopper_fp4/fp4_reader.cuh"
+#include "hopper/fp4_reader.cuh"
 
 namespace cutjit::hopper {
 

@@ -4,7 +4,7 @@
 // tensor cores.
 #pragma once
 
-#include "hopper_fp4/wgmma.cuh"
+#include "hopper/wgmma.cuh"
 #include "hopper_fp8/weights.cuh"
 
 namespace cutjit::hopper {

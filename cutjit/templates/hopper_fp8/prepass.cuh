@@ -5,7 +5,7 @@
 #include "common/fp8_formats.cuh"
 #include "common/memory.cuh"
 #include "common/routing.cuh"
-#include "hopper_fp4/stored.cuh"
+#include "hopper/stored.cuh"
 #include "quantize/fp8_block.cuh"
 
 namespace cutjit::hopper {
@@ -57,7 +57,8 @@ struct Fp8Prepass {
     }
   }
 
-  // As in hopper_fp4/prepass.cuh.
+  // Whether the main kernel starts only once all work before the prepass is complete, so that it can read the
+  // offsets and the weights meanwhile. That costs nothing if the prepass has more blocks than there are SMs.
   static bool holds_back(Problem const& problem) {
     return kGrouping == Grouping::kOffsets &&
            problem.m * k_tiles(problem) * kTileRuns > Team::kMostThreads * problem.sm_count;

@@ -5,7 +5,7 @@
 // registers. Tokens have one for each K tile too, or one that is applied at the end.
 #pragma once
 
-#include "hopper_fp4/gemm.cuh"
+#include "hopper/gemm.cuh"
 #include "hopper_fp8/prepass.cuh"
 #include "hopper_fp8/scale_copy.cuh"
 #include "hopper_fp8/weights.cuh"

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/fp8_formats.cuh"
-#include "hopper_fp4/traits.cuh"
+#include "hopper/traits.cuh"
 
 namespace cutjit::hopper {
 

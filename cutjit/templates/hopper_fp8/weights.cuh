@@ -4,7 +4,7 @@
 #pragma once
 
 #include "common/fp8_formats.cuh"
-#include "hopper_fp4/fp4_reader.cuh"
+#include "hopper/fp4_reader.cuh"
 #include "hopper_fp8/rounding.cuh"
 
 namespace cutjit::hopper {

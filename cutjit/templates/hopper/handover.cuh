@@ -10,7 +10,7 @@
 
 #include <unistd.h>
 
-#include "hopper_fp4/scheduler.cuh"
+#include "hopper/scheduler.cuh"
 
 namespace cutjit::hopper {
 

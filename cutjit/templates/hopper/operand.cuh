@@ -1,7 +1,7 @@
 // An operand's way from global memory into shared memory.
 #pragma once
 
-#include "hopper_fp4/stored.cuh"
+#include "hopper/stored.cuh"
 
 namespace cutjit::hopper {
 

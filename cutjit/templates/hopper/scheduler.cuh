@@ -1,7 +1,7 @@
 // Decides which tiles a block computes, and which part of their K.
 #pragma once
 
-#include "hopper_fp4/tiling.cuh"
+#include "hopper/tiling.cuh"
 
 namespace cutjit::hopper {
 

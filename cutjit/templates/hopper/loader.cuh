@@ -5,8 +5,8 @@
 #pragma once
 
 #include "common/memory.cuh"
-#include "hopper_fp4/gather.cuh"
-#include "hopper_fp4/traits.cuh"
+#include "hopper/gather.cuh"
+#include "hopper/traits.cuh"
 
 namespace cutjit::hopper {
 

@@ -1,7 +1,7 @@
 // The host side of the kernel: workspace, tensor maps and launches.
 #pragma once
 
-#include "hopper_fp4/kernel.cuh"
+#include "hopper/kernel.cuh"
 
 namespace cutjit::hopper {
 

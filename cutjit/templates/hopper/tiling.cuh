@@ -3,7 +3,7 @@
 
 #include "common/group_list.cuh"
 #include "common/groups.cuh"
-#include "hopper_fp4/stored.cuh"
+#include "hopper/stored.cuh"
 
 namespace cutjit::hopper {
 

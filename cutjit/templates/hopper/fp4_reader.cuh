@@ -1,7 +1,7 @@
 // Reads a consumer lane's part of one K tile of FP4 weights from a stage.
 #pragma once
 
-#include "hopper_fp4/traits.cuh"
+#include "hopper/traits.cuh"
 
 namespace cutjit::hopper {
 

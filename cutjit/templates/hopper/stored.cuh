@@ -10,7 +10,7 @@
 
 #include "common/decode.cuh"
 #include "common/layouts.cuh"
-#include "hopper_fp4/copy.cuh"
+#include "hopper/copy.cuh"
 
 namespace cutjit::hopper {
 

@@ -1,8 +1,8 @@
 // Applies the global scales and the epilogue to a lane's sums, and stores them straight from registers.
 #pragma once
 
-#include "hopper_fp4/lane_matrices.cuh"
-#include "hopper_fp4/traits.cuh"
+#include "hopper/lane_matrices.cuh"
+#include "hopper/traits.cuh"
 
 namespace cutjit::hopper {
 

@@ -6,7 +6,7 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "common/tensor_map.cuh"
-#include "hopper_fp4/pipeline.cuh"
+#include "hopper/pipeline.cuh"
 
 namespace cutjit::hopper {
 

@@ -20,9 +20,9 @@
 #include "common/reductions.cuh"
 #include "common/round.cuh"
 #include "common/routing.cuh"
-#include "hopper_fp4/handover.cuh"
-#include "hopper_fp4/operand.cuh"
-#include "hopper_fp4/tile_queue.cuh"
+#include "hopper/handover.cuh"
+#include "hopper/operand.cuh"
+#include "hopper/tile_queue.cuh"
 
 namespace cutjit::hopper {
 
@@ -103,7 +103,7 @@ struct Traits : Product {
 
   struct Params {
     bool all_by_tma, has_weights_by_tma;
-    bool is_held_back;  // See Prepass::holds_back.
+    bool is_held_back;  // See a prepass's `holds_back`.
     Handover handover;
     GroupList<kGrouping, Entry> calls;
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/routing.cuh"
-#include "hopper_fp4/tiling.cuh"
+#include "hopper/tiling.cuh"
 
 namespace cutjit::hopper {
 

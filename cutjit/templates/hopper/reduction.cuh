@@ -7,7 +7,7 @@
 
 #include <cute/arch/cluster_sm90.hpp>
 
-#include "hopper_fp4/traits.cuh"
+#include "hopper/traits.cuh"
 
 namespace cutjit::hopper {
 

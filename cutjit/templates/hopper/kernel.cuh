@@ -5,9 +5,9 @@
 
 #include <algorithm>
 
-#include "hopper_fp4/epilogue.cuh"
-#include "hopper_fp4/loader.cuh"
-#include "hopper_fp4/reduction.cuh"
+#include "hopper/epilogue.cuh"
+#include "hopper/loader.cuh"
+#include "hopper/reduction.cuh"
 
 namespace cutjit::hopper {
 
