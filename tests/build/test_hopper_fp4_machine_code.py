@@ -43,7 +43,7 @@ def loads_in_flight_at_arrivals(sass):
         registers = [int(number) for number in re.findall(r"\bR(\d+)", operands)]
         if opcode.startswith("SYNCS.ARRIVE"):
             found += in_flight.values()
-        if opcode.startswith(("SYNCS.ARRIVE", "BRA", "EXIT")):
+        if opcode.startswith(("SYNCS.ARRIVE", "MEMBAR", "BRA", "EXIT")):
             in_flight = {}
         # A load of up to four registers is complete once any of them has been used.
         width = 4 if opcode.endswith((".128", ".4")) else 2 if opcode.endswith(".64") else 1

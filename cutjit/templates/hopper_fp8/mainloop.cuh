@@ -94,6 +94,7 @@ class Fp8Mainloop {
 #pragma unroll
       for (int i = 0; i < Rows / 2; ++i) sums[0][i] *= token_scale(shared, stage, i);
       pin(sums);
+      cutlass::arch::fence_view_async_shared();  // Or the release would overtake these reads.
     }
     shared.loaded.release(stage);
   }
