@@ -3,6 +3,7 @@
 #define CUTLASS_ENABLE_GDC_FOR_SM100
 #include "builder/prelude.cuh"
 #include <cutlass/detail/blockwise_scale_layout.hpp>
+#include <cutlass/detail/sm100_tmem_helper.hpp>
 #include <cutlass/gemm/collective/sm100_mma_warpspecialized_blockwise_scaling.hpp>
 #include <cutlass/gemm/collective/builders/sm100_umma_builder.inl>
 #include <cutlass/gemm/collective/builders/sm100_blockwise_umma_builder.inl>

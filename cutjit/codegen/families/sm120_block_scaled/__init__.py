@@ -23,7 +23,7 @@ class Sm120BlockScaled(BuilderFamily):
     name = "sm120_block_scaled"
     archs = ("sm_120a", "sm_121a")
     formats = BYTE_SCALED_FORMATS
-    schedules = warp_groups.SCHEDULES
+    schedules: tuple[str, ...] = warp_groups.SCHEDULES
 
     def mma_tiles(self, product: Product, schedule: str) -> Legal:
         most_elements = warp_groups.MOST_ACCUMULATORS * warp_groups.threads_per_tile(schedule)

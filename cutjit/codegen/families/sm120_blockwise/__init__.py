@@ -14,7 +14,7 @@ from cutjit.codegen.family import Legal, Shape
 
 class Sm120Blockwise(BlockwiseFamily, Sm120BlockScaled):
     name = "sm120_blockwise"
-    schedules: tuple[str, ...] = ("cooperative",)
+    schedules = ("cooperative",)
 
     def mma_tiles(self, product: Product, schedule: str) -> Legal:
         return Legal(
