@@ -167,7 +167,7 @@ def test_a_row_of_zeros_may_have_a_global_scale_of_zero():
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 @pytest.mark.parametrize("shape", [(1184,), (7, 160), (3, 5, 96), (2, 3, 672)], ids=str)
 def test_a_tensor_that_is_taken_in_pieces_gets_the_same_values(monkeypatch, format, shape):
-    monkeypatch.setitem(quantize_torch._PIECE_ELEMENTS, "cpu", 256)
+    monkeypatch.setitem(quantize_torch.PIECE_ELEMENTS, "cpu", 256)
     x = random_tensor("bfloat16", *shape, device="cpu")
     scales = [None, torch.rand(shape[:-1]) + 0.1] if format == "nvfp4" else [None]
     for scale in scales:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cutjit.codegen import shortlist, spelling
-from cutjit.codegen.config import KernelConfig
+from cutjit.codegen.config import STEP_FIELDS, KernelConfig
 from cutjit.codegen.family import LayerShape, Shape
 from cutjit.codegen.gpus import Gpu
 from cutjit.codegen.legality import Resolved, completions
@@ -57,8 +57,9 @@ def _promising(request: KernelConfig, shape: Shape, gpu: Gpu) -> Iterator[Kernel
     """
     legal: dict[Resolved, None] = {}
     for resolved in shortlist.shortlist(request):
-        # Each family sweeps in the layouts that it reads, with whatever the request has fixed.
-        opened = dict.fromkeys(settings_of(resolved.requested, KernelConfig()).to_dict(), None)
+        # Each family sweeps in its own layouts and steps, with whatever the request has fixed.
+        own = settings_of(resolved.requested, KernelConfig()).to_dict()
+        opened = dict.fromkeys(own.keys() - STEP_FIELDS)
         fixed = settings_of(request, KernelConfig()).to_dict()
         legal |= dict.fromkeys(_sweep(resolved.requested.replace(**opened | fixed)))
     ranking = weigh(options_of(tuple(legal), request, gpu), Call(Task(request), shape))
