@@ -10,6 +10,9 @@ from programs import EVERYTHING, Case, random_program
 from reference import assert_product, random_operand, random_tensor
 
 import cutjit
+from cutjit.codegen.family import Shape
+from cutjit.deploy import selftest
+from cutjit.runtime.builds import build_all
 
 ON_GPU = torch.cuda.is_available()
 M, N, K = (301, 464, 1184) if ON_GPU else (70, 80, 136)
@@ -62,6 +65,16 @@ def test_shapes(fields):
         out = kernel(inside_nan(a), inside_nan(b), out=frame[:, 1:-1, 4:-4])
         assert_product(out, a, b, sum_ulp=sum_ulp(config))
         assert frame.isnan().sum() == frame.numel() - out.numel()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("a", "b"), [("bf16", "bf16"), ("e4m3", "e4m3"), ("fp16", "fp8_1x128")])
+def test_every_tile(a, b):
+    product = {"op": "gemm", "a": a, "b": b, "schedule": "multistage", "out_dtype": "float32"}
+    kernels = [cutjit.get_kernel(config) for config in cutjit.configs(product, sweep="tile")]
+    build_all(kernels)
+    for kernel in kernels:
+        selftest.check(kernel.config, Shape(M, N, K))
 
 
 @pytest.mark.parametrize("fields", PLAIN[4:])

@@ -14,6 +14,12 @@ struct Job {
   GroupList<Config::kGrouping, typename Plan<Config>::Call> calls;
   float4* partial_sums;
 
+  // Without a list, the compiler then knows that it is among the kernel's parameters.
+  __device__ __forceinline__ auto const& call_of(Tile const& tile) const {
+    return Config::kGrouping == Grouping::kList ? static_cast<typename Plan<Config>::Call const&>(*tile.call)
+                                                : calls[0];
+  }
+
   // A thread's are a block's worth of threads apart.
   __device__ __forceinline__ float4* sums_of(uint32_t block) const {
     return partial_sums + size_t{block} * (Config::kTileM * Config::kTileN / 4) + threadIdx.x;
@@ -21,8 +27,8 @@ struct Job {
 };
 
 template <class Config, class Sums>
-__device__ __forceinline__ void finish(Tile const& tile, Sums const& sums) {
-  auto const& call = static_cast<typename Plan<Config>::Call const&>(*tile.call);
+__device__ __forceinline__ void finish(typename Plan<Config>::Call const& call, Tile const& tile,
+                                       Sums const& sums) {
 #pragma unroll
   for (int run = 0; run < Plan<Config>::kLaneRuns; ++run) OutputRun<Config>(call, tile, run).finish(sums);
 }
@@ -37,7 +43,7 @@ __global__ void __launch_bounds__(Plan<Config>::kThreads, Config::kBlocksPerSm)
   allow_next_grid();
   Tile const tile = Plan::Tiling::locate(job.calls, blockIdx.x / Config::kSplitK);
   if (Config::kGrouping == Grouping::kOffsets && !tile.call) return;
-  auto const& call = static_cast<typename Plan::Call const&>(*tile.call);
+  auto const& call = job.call_of(tile);
 
   uint32_t const stages = ceil_div<uint32_t>(call.problem.k, Config::kTileK);
   uint32_t const part = blockIdx.x % Config::kSplitK;
@@ -48,7 +54,7 @@ __global__ void __launch_bounds__(Plan<Config>::kThreads, Config::kBlocksPerSm)
     Mainloop(*reinterpret_cast<typename Mainloop::Storage*>(shared_memory)).run(call, tile, first, end, sums);
 
   if constexpr (Config::kSplitK == 1) {
-    finish<Config>(tile, sums);
+    finish<Config>(call, tile, sums);
   } else {
 #pragma unroll
     for (int i = 0; i < Plan::kLaneSums; i += 4)
@@ -73,7 +79,7 @@ __global__ void __launch_bounds__(Plan<Config>::kThreads) add_parts(__grid_const
       sums[i] += own.x, sums[i + 1] += own.y, sums[i + 2] += own.z, sums[i + 3] += own.w;
     }
   }
-  finish<Config>(tile, sums);
+  finish<Config>(job.call_of(tile), tile, sums);
 }
 
 // The workspace holds the reductions' partial results, the sums of a split K, and the list of groups.

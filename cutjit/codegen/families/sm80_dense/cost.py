@@ -29,6 +29,8 @@ class Costs:
     """For 16 x 8 x 16, where the tensor cores are faster than `mma.sync` can drive them."""
     widen_cycles: float = 6.0
     """For each pair of fp8 numbers that a thread converts."""
+    shuffle_cycles: float = 4.0
+    """More for each such pair that meets a 16-bit A."""
     stage_cycles: float = 150.0
     """A stage's barrier, and the wait for its first fragments. Other blocks fill the gaps."""
     sum_cycles: float = 10.0
@@ -68,11 +70,12 @@ def _stage_cycles(config: KernelConfig, plan: Plan, costs: Costs) -> float:
     is_native_fp8 = a_bytes == 1 and target.has_fp8_mma
     mmas = m * n * k / (16 * 8 * 16) / (1 + (is_native_fp8 and target.mma_sync_cycles > 0))
     widened = 0 if is_native_fp8 else (warp_m * (a_bytes == 1) + warp_n * (b_bytes == 1)) * k / 64
+    pair_cycles = costs.widen_cycles + costs.shuffle_cycles * (a_bytes == 2)
     promoted = 2 * plan.promotes * warp_m * warp_n / 32
     read_bytes = warps * k * (warp_m * a_bytes + warp_n * b_bytes)
     return overlapped(
         mmas * (target.mma_sync_cycles or costs.mma_cycles) / 4,
-        (2 * mmas + warps * (widened * costs.widen_cycles + promoted)) / 4,
+        (2 * mmas + warps * (widened * pair_cycles + promoted)) / 4,
         max(
             (read_bytes + plan.stage_bytes) / _SMEM_BYTES_PER_CYCLE,
             plan.stage_bytes / costs.l2_bytes_per_cycle,
