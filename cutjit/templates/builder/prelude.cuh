@@ -4,6 +4,8 @@
 // three that it instantiates instead.
 #pragma once
 
+#include "builder/tuples.cuh"
+
 #include "builder/tensor_map.cuh"
 
 #include <cute/tensor.hpp>
