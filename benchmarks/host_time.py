@@ -73,13 +73,24 @@ def first_calls() -> dict[str, float]:
     workload = layer | {"m": range(1, len(x) + 1), "n": LAYER, "k": LAYER}
     cutjit.prewarm({"workload": [workload]}, load=True)
     rows = random.Random(0).sample(range(1, len(x) + 1), ROUNDS * 4)
-    calls: dict[str, Callable[[torch.Tensor], object]] = {
-        "torch, first call at an M": lambda a: torch.nn.functional.linear(a, weight),
-        "cutjit, first call at an M": lambda a: cutjit.gemm(a, w),
-        "cutjit, select for a new N and K": lambda a: cutjit.select(layer, m=8, n=len(a) * 16, k=len(a) * 64),
-    }
-    rounds = [{name: _burst_us(partial(call, x[:m]), 1) for name, call in calls.items()} for m in rows]
-    return {name: statistics.median(times[name] for times in rounds) for name in calls}
+
+    def medians(calls: dict[str, Callable[[torch.Tensor], object]]) -> dict[str, float]:
+        rounds = [{name: _burst_us(partial(call, x[:m]), 1) for name, call in calls.items()} for m in rows]
+        return {name: statistics.median(times[name] for times in rounds) for name in calls}
+
+    first = medians(
+        {
+            "torch, first call at an M": lambda a: torch.nn.functional.linear(a, weight),
+            "cutjit, first call at an M": lambda a: cutjit.gemm(a, w),
+        }
+    )
+    return first | medians(
+        {
+            "cutjit, select for a new N and K": lambda a: cutjit.select(
+                layer, m=8, n=len(a) * 16, k=len(a) * 64
+            )
+        }
+    )
 
 
 def main() -> None:

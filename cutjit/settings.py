@@ -34,8 +34,16 @@ def read_path(written: str | os.PathLike[str]) -> Path:
         raise ConfigError(f"{written} starts with ~, but there is no home folder. Set HOME.") from None
 
 
+# Each call at a new shape reads the cache's folders, and parsing them would be a tenth of its time.
+_absolute_path = functools.lru_cache(maxsize=64)(Path)
+
+
+def _from_variable(text: str) -> Path:
+    return _absolute_path(text) if text.startswith("/") else read_path(text)
+
+
 def _path(name: str) -> Path | None:
-    return read_path(text) if (text := _text(name)) else None
+    return _from_variable(text) if (text := _text(name)) else None
 
 
 def _switch(name: str) -> bool:
@@ -79,7 +87,7 @@ def cache_limit_bytes() -> int:
 
 
 def bundles() -> list[Path]:
-    return [read_path(part) for part in _text("CUTJIT_BUNDLES").split(os.pathsep) if part]
+    return [_from_variable(part) for part in _text("CUTJIT_BUNDLES").split(os.pathsep) if part]
 
 
 def remote() -> str | None:

@@ -162,4 +162,5 @@ class Decoder:
         numbers = numbers[0] if source.ndim == 1 else numbers.expand(source.shape)
         if self._format in DTYPES:
             return numbers
-        return unchecked((numbers, *source.held[1:]), self._format, "row_major", source.scale_layout)
+        _, scales, factor = source.held
+        return unchecked((numbers, scales, factor), self._format, "row_major", source.scale_layout)
