@@ -9,7 +9,7 @@ import torch
 
 from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.family import LayerShape
-from cutjit.deploy.probes import encoded, relaid, values_of
+from cutjit.deploy.probe_operands import encoded, relaid, stored_bytes, values_of
 from cutjit.runtime.block_scaled import BlockScaled
 from cutjit.runtime.ops.quantize import as_multiplied
 
@@ -56,8 +56,7 @@ class LayerProbe:
     @property
     def weight_bytes(self) -> int:
         """Of the experts that `routing` uses."""
-        stored = sum(each.data.nbytes + each.scales.nbytes for each in self.weights)
-        return stored * len(set(self.routing[0].flatten().tolist())) // self._shape.groups
+        return stored_bytes(self.weights) * len(set(self.routing[0].flatten().tolist())) // self._shape.groups
 
     def _computed(self, a_format: str | None) -> torch.Tensor:
         def product(a: torch.Tensor, weights: BlockScaled) -> torch.Tensor:

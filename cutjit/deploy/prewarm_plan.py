@@ -14,7 +14,8 @@ from cutjit.runtime.kernel import Kernel, kernel_of, with_arch
 from cutjit.runtime.schedule import experts, selection, winners
 from cutjit.runtime.schedule.calls import Call, Task
 from cutjit.runtime.schedule.options import libraries_of
-from cutjit.runtime.schedule.steps import Step, steps_for
+from cutjit.runtime.schedule.sequencing import steps_for
+from cutjit.runtime.schedule.steps import Step
 
 MAX_SHAPES = 250_000
 """That selection is asked about: a range stands for the values of M at which the choice can change."""

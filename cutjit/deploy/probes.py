@@ -8,7 +8,6 @@ from __future__ import annotations
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -20,114 +19,22 @@ from cutjit.codegen.formats import BLOCK_FORMATS, FLOAT_SCALED_FORMATS, FP8_DTYP
 from cutjit.codegen.operands import KEYWORDS, Operand
 from cutjit.deploy import timing
 from cutjit.deploy.expected import Expected, product, through_epilogue
+from cutjit.deploy.probe_operands import (
+    GLOBAL_SCALE,
+    Matrix,
+    RandomOperands,
+    cloned,
+    encoded,
+    stored_bytes,
+    values_of,
+)
+from cutjit.deploy.probe_operands import relaid as relaid
 from cutjit.runtime.block_scaled import BlockScaled
 from cutjit.runtime.ops.quantize import as_multiplied
-from cutjit.runtime.tensors import quantize_torch, relayout
-from cutjit.runtime.tensors.global_scales import GlobalScale
-
-Matrix = torch.Tensor | BlockScaled
-
-# Neither a power of two nor 1, so that a kernel that forgets a global scale, or rounds with it, is caught.
-_GLOBAL_SCALE = 0.8125
-
-
-def values_of(matrix: Matrix) -> torch.Tensor:
-    return matrix.dequantize(torch.float64) if isinstance(matrix, BlockScaled) else matrix.double()
 
 
 def _multiplied(matrix: Matrix, beside: str | None) -> torch.Tensor:
     return values_of(as_multiplied(matrix, beside) if isinstance(matrix, BlockScaled) else matrix)
-
-
-def encoded(
-    x: torch.Tensor,
-    format: str,
-    global_scale: GlobalScale = 1.0,
-    *,
-    rounding: str | None = None,
-    layout: str | None = None,
-    scale_layout: str | None = None,
-) -> Matrix:
-    """`x` in any format and layout, by torch alone, so that no kernel is trusted to check another."""
-    if format not in BLOCK_FORMATS:
-        x = x.to(getattr(torch, format))
-        return x.mT.contiguous().mT if layout == "column_major" else x
-    global_scale = global_scale if has_global_scale(format) else 1.0
-    data, scales = quantize_torch.encode(x, format, global_scale, rounding or "even")
-    return relaid(BlockScaled(data, scales, format, global_scale=global_scale), layout, scale_layout)
-
-
-def relaid(matrix: BlockScaled, layout: str | None = None, scale_layout: str | None = None) -> BlockScaled:
-    """`with_layout` by torch alone. A layout left out is row-major."""
-    parts = relayout.with_torch(
-        matrix.parts, matrix.format, layout or "row_major", scale_layout or "row_major"
-    )
-    return matrix.with_parts(parts)
-
-
-def _cloned(matrix: Any) -> Any:
-    if isinstance(matrix, list | tuple):
-        return type(matrix)(map(_cloned, matrix))
-    if isinstance(matrix, torch.Tensor):
-        return matrix.clone()
-    return matrix.with_parts(matrix.parts._replace(data=matrix.data.clone(), scales=matrix.scales.clone()))
-
-
-def _stored_bytes(matrix: Matrix | Sequence[Matrix]) -> int:
-    if isinstance(matrix, Sequence):
-        return sum(map(_stored_bytes, matrix))
-    return matrix.nbytes if isinstance(matrix, torch.Tensor) else matrix.data.nbytes + matrix.scales.nbytes
-
-
-@dataclass(frozen=True)
-class _Source:
-    """Seeded random operands for one config."""
-
-    config: KernelConfig
-    generator: torch.Generator
-    has_global_scales: bool
-
-    def normal(self, *extents: int) -> torch.Tensor:
-        return torch.randn(extents, generator=self.generator, device=self.generator.device)
-
-    def factors(self, *extents: int) -> torch.Tensor:
-        return torch.rand(extents, generator=self.generator, device=self.generator.device) + 0.5
-
-    @property
-    def global_scale(self) -> float:
-        return _GLOBAL_SCALE if self.has_global_scales else 1.0
-
-    def operand(self, operand: Operand, *extents: int) -> torch.Tensor:
-        """One of the epilogue's. Scalars and vectors are near 1, since it may divide by them."""
-        return (
-            self.normal(*extents).to(getattr(torch, operand.dtype))
-            if operand.dtype
-            else self.factors(*extents)
-        )
-
-    def routing(self, group_rows: Sequence[int]) -> dict[str, torch.Tensor]:
-        """The keywords that give the groups these rows in turn."""
-        counts = torch.tensor(group_rows, device=self.generator.device)
-        if self.config.grouping == "ids":
-            return {"expert_ids": torch.repeat_interleave(counts)}
-        keywords = {"offsets": counts.cumsum(0).int()}
-        if self.config.a_layout == "indexed":
-            keywords["a_rows"] = self.normal(sum(group_rows)).argsort().int()
-        return keywords
-
-    def matrix(self, side: str, *extents: int) -> Matrix:
-        """Operand a or b. Its block scales differ, and its products with the other are about 1."""
-        *leading, k = extents
-        magnitudes = (self.factors(*leading, -(-k // 32)) ** 2).repeat_interleave(32, dim=-1)[..., :k]
-        x = self.normal(*extents) * magnitudes * max(k, 1) ** -0.25
-        is_per_row = side == "b" and self.has_global_scales
-        return encoded(
-            x,
-            getattr(self.config, side),
-            self.factors(*leading) if is_per_row else self.global_scale,
-            layout=getattr(self.config, f"{side}_layout"),
-            scale_layout=getattr(self.config, f"{side}_scale_layout"),
-        )
 
 
 class Probe(ABC):
@@ -153,14 +60,14 @@ class Probe(ABC):
 
     @property
     def weight_bytes(self) -> int:
-        return _stored_bytes(self.weights)
+        return stored_bytes(self.weights)
 
     @cached_property
     def _copies(self) -> list[list[Any]]:
         count = timing.cold_copies(int(self.weight_bytes * self._share_read))
         copies = [list(self.operands) for _ in range(count)]
         for operands in copies[1:]:
-            operands[self._weights_at] = _cloned(self.weights)
+            operands[self._weights_at] = cloned(self.weights)
         return copies
 
     def fault_of(self, function: Callable[..., object]) -> str | None:
@@ -185,7 +92,7 @@ class Probe(ABC):
 class ProductProbe(Probe):
     """A gemm or a gemv; with `group_rows`, a gemm grouped by offsets."""
 
-    def __init__(self, source: _Source, shape: Shape, group_rows: Sequence[int] = ()) -> None:
+    def __init__(self, source: RandomOperands, shape: Shape, group_rows: Sequence[int] = ()) -> None:
         config = self._config = source.config
         m, n, k = shape.m, shape.n, shape.k
         batch = (shape.batch,) if shape.batch > 1 else ()
@@ -203,7 +110,7 @@ class ProductProbe(Probe):
         self.out = encoded(
             source.normal(*extents),
             str(config.out_dtype),
-            _GLOBAL_SCALE,
+            GLOBAL_SCALE,
             scale_layout=config.out_scale_layout,
         )
         self._named = {}
@@ -218,7 +125,7 @@ class ProductProbe(Probe):
         if has_global_scale(config.rounded_format):
             self.keywords["a_global_scale"] = source.global_scale
         if has_global_scale(config.out_dtype):
-            self.keywords["out_global_scale"] = _GLOBAL_SCALE
+            self.keywords["out_global_scale"] = GLOBAL_SCALE
         if group_rows:
             self.keywords |= source.routing(group_rows)
 
@@ -307,7 +214,7 @@ class ProductProbe(Probe):
 class _ListProbe(Probe):
     """A grouped gemm whose groups are separate tensors."""
 
-    def __init__(self, source: _Source, shapes: Sequence[Shape]) -> None:
+    def __init__(self, source: RandomOperands, shapes: Sequence[Shape]) -> None:
         parts = self._parts = [ProductProbe(source, shape) for shape in shapes]
         self.operands = [[part.operands[side] for part in parts] for side in range(2)]
         self.keywords = {name: [part.keywords[name] for part in parts] for name in parts[0].keywords}
@@ -332,7 +239,7 @@ class _QuantizeProbe(Probe):
 
     _weights_at = 0
 
-    def __init__(self, source: _Source, shape: Shape) -> None:
+    def __init__(self, source: RandomOperands, shape: Shape) -> None:
         config, format = source.config, str(source.config.out_dtype)
         x = source.matrix("a", *(shape.batch,) * (shape.batch > 1), shape.m, shape.k)
         into = {"layout": config.out_layout, "scale_layout": config.out_scale_layout}
@@ -343,7 +250,7 @@ class _QuantizeProbe(Probe):
             self._expected = encoded(x, format, source.global_scale, rounding=config.scale_rounding, **into)
             if has_global_scale(format):
                 self.keywords["global_scale"] = source.global_scale
-        self.out = _cloned(self._expected)
+        self.out = cloned(self._expected)
 
     def poison(self) -> None:
         torch.bitwise_not(self._expected.data, out=self.out.data)
@@ -376,7 +283,7 @@ def make_probe(
     device: torch.device | str = "cuda",
 ) -> Probe:
     """The same operands every time, in the formats and layouts of `config`, whose `out_dtype` is set."""
-    source = _Source(config, torch.Generator(device).manual_seed(0), has_global_scales)
+    source = RandomOperands(config, torch.Generator(device).manual_seed(0), has_global_scales)
     if not config.operation.multiplies:
         return _QuantizeProbe(source, shape)
     if not config.operation.groupings:

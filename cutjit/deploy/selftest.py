@@ -23,7 +23,8 @@ from cutjit.runtime import devices
 from cutjit.runtime.builds import build_all
 from cutjit.runtime.kernel import ConfigLike, Kernel, get_kernel
 from cutjit.runtime.schedule.calls import Call, Task
-from cutjit.runtime.schedule.steps import Copy, CopyPart, steps_for
+from cutjit.runtime.schedule.sequencing import steps_for
+from cutjit.runtime.schedule.steps import Copy, CopyPart
 
 # Several tiles each way with a ragged last one, and more steps along K than any pipeline has stages.
 _M, _N, _K = 301, 403, 2336

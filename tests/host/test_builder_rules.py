@@ -5,7 +5,8 @@ import pytest
 import cutjit
 from cutjit.codegen.family import Shape
 from cutjit.runtime.schedule.calls import Call, Task
-from cutjit.runtime.schedule.steps import Copy, steps_for
+from cutjit.runtime.schedule.sequencing import steps_for
+from cutjit.runtime.schedule.steps import Copy
 
 HOPPER = {"op": "gemm", "a": "bf16", "b": "bf16", "arch": "sm_90a"}
 HOPPER_FP8 = {**HOPPER, "a": "e4m3", "b": "e4m3"}

@@ -16,6 +16,7 @@ from cutjit.deploy.exporting.limits import Limits, limits_of
 from cutjit.errors import ConfigError
 from cutjit.runtime.schedule import steps
 from cutjit.runtime.schedule.calls import Call, Task, layouts_of
+from cutjit.runtime.schedule.sequencing import steps_for
 
 _FLOATS = "float32, float16 or bfloat16"
 _GLOBAL_SCALE = "a number, or float32 [], [{0}], [L, 1] or [L, {0}]"
@@ -154,7 +155,7 @@ def _quantizer(resolved: Resolved) -> Record | None:
     config, record = resolved.requested, None
     placement = Call(Task(config), Shape(0, 0, 0)).placement
     factor = "a_global_scale" * has_global_scale(config.rounded_format)
-    for step in steps.steps_for(resolved, config, placement):
+    for step in steps_for(resolved, config, placement):
         if isinstance(step, steps.Quantize | steps.FindScale) and step.operand == "a":
             record = _rewriting_record(step.kernel, "a", factor, isinstance(step, steps.Quantize))
         elif not isinstance(step, steps.Multiply | steps.MaskRows | steps.OwnScale | steps.Quantize):

@@ -21,7 +21,7 @@ from cutjit.runtime.block_scaled import BlockScaled, read_format, read_name, rea
 from cutjit.runtime.kernel import Kernel, get_kernel, marked_kernel
 from cutjit.runtime.launch import plans
 from cutjit.runtime.ops import overwriting
-from cutjit.runtime.schedule.steps import converter
+from cutjit.runtime.schedule.sequencing import converter
 from cutjit.runtime.tensors import fp8_torch, global_scales, layouts, quantize_torch, relayout
 from cutjit.runtime.tensors.global_scales import FP32_LEAST, GlobalScale
 

@@ -16,7 +16,8 @@ from cutjit.codegen.gpus import Gpu
 from cutjit.codegen.legality import Resolved, needs_decoding
 from cutjit.runtime.kernel import Kernel
 from cutjit.runtime.schedule.calls import Call, Placement
-from cutjit.runtime.schedule.steps import Decode, Launch, Step, copies_us, is_encoding, steps_for
+from cutjit.runtime.schedule.sequencing import steps_for
+from cutjit.runtime.schedule.steps import Decode, Launch, Step, copies_us, is_encoding
 
 _BUCKET_BITS = 6
 _SMALLEST_TILE_STEP = 8
