@@ -3,19 +3,42 @@
 import ctypes
 import subprocess
 
+import pytest
+
 from cutjit.codegen.render import TEMPLATES
 from cutjit.runtime import abi
 
 OPERAND_FIELDS = ("data", "scales", "global_scale.pointer", "global_scale.value")
-ARGUMENT_FIELDS = (
-    *(f"{name}.{field}" for name in "ab" for field in OPERAND_FIELDS),
-    *("d", "offsets"),
+EPILOGUE_FIELDS = ("pointer", "value", "dtype", "strides.row", "strides.batch")
+UP_FIELDS = (
+    *(f"up.operand.{field}" for field in OPERAND_FIELDS),
     *(
-        f"operands[{i}].{field}"
-        for i in range(2)
-        for field in ("pointer", "value", "dtype", "strides.row", "strides.batch")
+        f"up.strides.{part}.{step}"
+        for part in ("data", "scales", "global_scale")
+        for step in ("row", "batch")
     ),
 )
+ROUTING_FIELDS = (
+    *(
+        f"routing.{name}.{field}"
+        for name in ("ids", "map", "a_rows")
+        for field in ("pointer", "count", "bytes")
+    ),
+    "routing.a_height",
+)
+
+
+def arguments_of(operands, has_up, is_routed):
+    """The C++ type, and the paths of its fields in the order in which Python packs them."""
+    name = f"ArgumentsWith<{operands}>"
+    name = f"WithUp<{name}>" if has_up else name
+    return f"WithRouting<{name}>" if is_routed else name, [
+        *(f"{side}.{field}" for side in "ab" for field in OPERAND_FIELDS),
+        *("d", "offsets"),
+        *(f"operands[{i}].{field}" for i in range(operands) for field in EPILOGUE_FIELDS),
+        *UP_FIELDS * has_up,
+        *ROUTING_FIELDS * is_routed,
+    ]
 
 
 def leaves(value, path=""):
@@ -33,12 +56,18 @@ def numbered(value, numbers):
     )
 
 
-def test_cpp_reads_each_field_where_python_packed_it(tmp_path):
+@pytest.mark.parametrize(
+    "trailers",
+    [(2, False, False), (0, True, False), (0, False, True), (3, False, True), (2, True, True)],
+    ids=str,
+)
+def test_cpp_reads_each_field_where_python_packed_it(tmp_path, trailers):
+    (cpp_type, fields), layout = arguments_of(*trailers), abi.arguments_with(*trailers)
     problem = numbered(abi.Problem(0, 0, 0), iter(range(1 << 40, 1 << 41)))
-    arguments = range(1, len(ARGUMENT_FIELDS) + 1)
-    packed, blank = abi.arguments_with(2).pack(*arguments), bytes(abi.arguments_with(2).size)
+    arguments = range(1, len(fields) + 1)
+    packed, blank = layout.pack(*arguments), bytes(layout.size)
     expected = [(f"problems[1].{path}", value) for path, value in leaves(problem)]
-    expected += zip((f"arguments[1].{path}" for path in ARGUMENT_FIELDS), arguments, strict=True)
+    expected += zip((f"arguments[1].{path}" for path in fields), arguments, strict=True)
     expected += [("count", 2), ("workspace", 1 << 45), ("stream", 1 << 46)]
     checks = "".join(f'if ((int64_t){path} != {value}) return "{path}";\n' for path, value in expected)
     source = f"""
@@ -46,10 +75,11 @@ def test_cpp_reads_each_field_where_python_packed_it(tmp_path):
         static_assert(sizeof(cutjit::Problem) == {abi.PROBLEM.size});
         static_assert(sizeof(cutjit::ArgumentsWith<0>) == {abi.ARGUMENTS.size});
         using namespace cutjit;
+        static_assert(sizeof({cpp_type}) == {layout.size});
         size_t cutjit_workspace_bytes(Problem const* problems, int count) {{ return problems[count - 1].k; }}
         Error cutjit_launch(Problem const* problems, void const* given, int count,
                             void* workspace, void* stream) {{
-            auto const* arguments = static_cast<ArgumentsWith<2> const*>(given);
+            auto const* arguments = static_cast<{cpp_type} const*>(given);
             {checks} return nullptr;
         }}
     """
