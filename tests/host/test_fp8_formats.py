@@ -195,3 +195,11 @@ def test_naming_the_format_that_suits_the_weights_is_quantize_a():
     request = cutjit.KernelConfig(op="gemm", a="bfloat16", b="nvfp4", arch="sm_90a")
 
     assert cutjit.get_kernel(request, a_format="NVFP4").key == cutjit.get_kernel(request, quantize_a=True).key
+
+
+@pytest.mark.parametrize("format", reference.FP8_BLOCKS)
+def test_parts_with_no_columns_and_lone_parts_are_joined_too(format):
+    w, empty = operand(format, 130, 200), cutjit.quantize(torch.zeros(130, 0), format)
+    assert torch.equal(reference.decode(cutjit.cat([empty, w, empty], dim=1)), reference.decode(w))
+    assert cutjit.cat([empty, empty], dim=1).shape == (130, 0)
+    assert torch.equal(reference.decode(cutjit.stack([w], dim=1)), reference.decode(w)[:, None])

@@ -112,11 +112,13 @@ def _global_scale(parts: Sequence[BlockScaled], pieces: Sequence[_Piece], axis: 
 
 def _joined_fp8(parts: Sequence[BlockScaled], axis: int, is_new_axis: bool) -> BlockScaled:
     """Parts whose blocks do not line up, or whose formats differ, have the same values in fp8_1x128."""
+    is_along_k = not is_new_axis and axis == parts[0].ndim - 1
+    if is_along_k:  # An empty row of fp8_rowwise has a scale, which belongs to no element.
+        parts = [part for part in parts if part.shape[-1]] or parts[:1]
     data = (torch.stack if is_new_axis else torch.cat)([part.data for part in parts], axis).contiguous()
     format, scales = parts[0].format, [part.scales for part in parts]
     is_one_format = all(part.format == format for part in parts)
-    extents = [1 if is_new_axis else part.shape[axis] for part in parts[:-1]]
-    is_along_k = axis == data.ndim - 1
+    extents = [1] if is_new_axis else [part.shape[axis] for part in parts[:-1]]
     if is_along_k and is_one_format and format == "fp8_rowwise" and _are_equal(scales):
         return BlockScaled(data, scales[0].clone(), format)
     block = (1, BLOCK_FORMATS[format].block_rows, BLOCK_FORMATS[format].block)[axis - data.ndim]
