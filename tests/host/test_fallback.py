@@ -1,7 +1,10 @@
 """With compiling off, a call that names no config uses the best kernel that is present."""
 
 import pytest
+import reference
+import torch
 from emulated_gpu import EmulatedGpu
+from expert_layers import check, random_layer
 from reference import assert_product, random_operand, random_tensor
 
 import cutjit
@@ -63,3 +66,21 @@ def test_a_kernel_built_with_extra_flags_does_not_stand_in(gpu, present):
     present.append(unlisted(nvcc_flags="--use_fast_math").to_dict())
     with pytest.raises(cutjit.CacheMissError):
         cutjit.gemm(random_tensor("bfloat16", 8, 64), random_operand("nvfp4", 32, 64))
+
+
+def test_a_kernel_that_follows_indices_does_not_stand_in_where_there_are_none(gpu, present):
+    present.append(unlisted(op="grouped_gemm", a_layout="indexed").to_dict())
+    x, w = random_tensor("bfloat16", 8, 64), random_operand("nvfp4", 2, 32, 64)
+    offsets, rows = torch.tensor([3, 8], dtype=torch.int32), torch.arange(8, dtype=torch.int32).flip(0)
+    with pytest.raises(cutjit.CacheMissError):
+        cutjit.grouped_gemm(x, w, offsets=offsets)
+    result = cutjit.grouped_gemm(x, w, offsets=offsets, a_rows=rows)
+    reference.assert_matches(result, reference.grouped_gemm(x.flip(0), w, offsets))
+
+
+def test_a_layer_goes_the_way_whose_kernels_are_present(gpu, present):
+    layer = REQUEST | {"op": "moe", "n": 32, "k": 64, "groups": 16, "top_k": 2}
+    assert cutjit.select(**layer, m=1).config.grouping == "ids"
+    present += [each.config.to_dict() for each in cutjit.select(**layer, m=500).builds]
+    check(random_layer(1, 16, 2, 64, 32))
+    assert [config.grouping for config, _ in gpu.launches] == ["offsets"] * 2

@@ -81,6 +81,8 @@ class Option:
 
     def refusal(self, shapes: Iterable[Shape]) -> str | None:
         """Why the kernel cannot compute one of the shapes."""
+        if self.resolved.requested.a_layout == "indexed" and self._stored.a_layout != "indexed":
+            return "it reads A through a_rows, which the call does not give"
         for shape in shapes:
             if why := shortlist.refusal(self.resolved, shape) or self._memory_refusal(shape):
                 return why
