@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,24 +13,32 @@ import cutjit
 from cutjit.cache.tools import cutlass
 from cutjit.codegen import shortlist
 from cutjit.codegen.config import KernelConfig
-from cutjit.codegen.family import Family, Shape, all_families
+from cutjit.codegen.family import Family, LayerShape, Shape, all_families
 from cutjit.codegen.formats import BLOCK_FORMATS, DATA_LAYOUTS
 from cutjit.codegen.legality import Resolved, completions
 from cutjit.codegen.render import render_text
 from cutjit.deploy.cells import Cell
+from cutjit.deploy.layer_probe import LayerProbe
 from cutjit.deploy.probes import make_probe
 from cutjit.errors import ConfigError, CutjitError, LaunchError
 from cutjit.runtime import devices
-from cutjit.runtime.builds import build_all
-from cutjit.runtime.kernel import ConfigLike, Kernel, get_kernel
+from cutjit.runtime.builds import Outcome, build_all
+from cutjit.runtime.kernel import ConfigLike, Kernel, LayerKernels, get_kernel
+from cutjit.runtime.ops.moe import moe
+from cutjit.runtime.schedule import experts
 from cutjit.runtime.schedule.calls import Call, Task
 from cutjit.runtime.schedule.sequencing import steps_for
 from cutjit.runtime.schedule.steps import Copy, CopyPart
+from cutjit.runtime.schedule.winners import Winners
 
 # Several tiles each way with a ragged last one, and more steps along K than any pipeline has stages.
 _M, _N, _K = 301, 403, 2336
 _BATCH = 2
 _GROUPS = 5
+
+_LAYER = KernelConfig(op="moe", a="bfloat16", b="nvfp4", b_scale_layout="row_major")
+# Few enough slots for both ways, and more than one warp of the sort takes.
+_LAYER_SHAPE = LayerShape(37, 160, 416, groups=_GROUPS, top_k=3)
 
 
 @dataclass(frozen=True)
@@ -98,21 +107,41 @@ def _one_for_each_op(family: Family, arch: str) -> list[tuple[str, Kernel]]:
     return [(family.name, Kernel(resolved)) for resolved in first.values()]
 
 
+def _check_layer(kernels: LayerKernels) -> None:
+    probe = LayerProbe(_LAYER, _LAYER_SHAPE)
+    if fault := probe.fault(moe(probe.x, *probe.weights, *probe.routing, config=kernels)):
+        raise LaunchError(f"{kernels} gave a wrong result for {_LAYER_SHAPE}: {fault}.")
+
+
+def _failure(kernel: Kernel, outcomes: Mapping[Kernel, Outcome], run: Callable[[], None]) -> str | None:
+    """Why a kernel did not build, or else why it did not pass."""
+    if failed := next(filter(None, (outcomes[part].error for part in kernel.builds)), None):
+        return str(failed)
+    try:
+        run()
+    except (CutjitError, OSError, RuntimeError) as error:  # torch reports a crash as a RuntimeError.
+        return str(error)
+    return None
+
+
 def check_families(jobs: int | None = None) -> list[Verdict]:
-    """Builds and checks a kernel for each operation of every family that suits the current GPU."""
-    arch = devices.current_gpu().arch
-    suited = [family for family in all_families() if arch in family.archs]
-    kernels = list(itertools.chain(*(_one_for_each_op(family, arch) for family in suited)))
-    outcomes = build_all([kernel for _, kernel in kernels], jobs)
+    """Builds and checks a kernel for each operation of every family that suits the current GPU.
+
+    The `routing` family runs only within an expert layer, so one of those is checked by each of its ways.
+    """
+    gpu = devices.current_gpu()
+    suited = [family for family in all_families() if gpu.arch in family.archs]
+    kernels = list(itertools.chain(*(_one_for_each_op(family, gpu.arch) for family in suited)))
+    ways = [_LAYER.replace(arch=gpu.arch, grouping=each) for each in experts.groupings(_LAYER_SHAPE)]
+    layers = {way: experts.ranking(way, _LAYER_SHAPE, gpu, Winners.none())[0].kernel for way in ways}
+    outcomes = build_all([*(kernel for _, kernel in kernels), *layers.values()], jobs)
     verdicts = []
     for name, kernel in kernels:
-        failure = next(filter(None, (outcomes[part].error for part in kernel.builds)), None)
-        try:
-            if failure is None:
-                check(kernel.config)
-        except (CutjitError, RuntimeError) as error:  # torch reports a kernel's crash as a RuntimeError.
-            failure = error
-        verdicts.append(Verdict(name, kernel.config, str(failure) if failure else None))
+        failure = _failure(kernel, outcomes, functools.partial(check, kernel.config))
+        verdicts.append(Verdict(name, kernel.config, failure))
+    for way, layer in layers.items():
+        failure = _failure(layer, outcomes, functools.partial(_check_layer, layer))
+        verdicts.append(Verdict(f"routing by {way.grouping}", way, failure))
     return verdicts
 
 

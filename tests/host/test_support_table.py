@@ -5,6 +5,7 @@ import itertools
 import re
 from pathlib import Path
 
+import emulated_gpu
 import pytest
 import torch
 from cache_kit import command
@@ -15,7 +16,8 @@ from cutjit.codegen.family import Shape
 from cutjit.codegen.formats import FORMATS
 from cutjit.codegen.gpus import ARCHS, GPUS, usual_gpus
 from cutjit.codegen.legality import routes
-from cutjit.deploy import cells, probes, selftest, timing
+from cutjit.deploy import cells, layer_probe, probes, selftest, timing
+from cutjit.runtime import devices
 from cutjit.runtime.builds import Outcome
 
 PAGE = (Path(__file__).parents[2] / "docs/support.md").read_text(encoding="utf-8")
@@ -112,3 +114,22 @@ def test_a_kernel_that_fails_is_reported_and_not_timed(selftest_run, tmp_path):
     report = (tmp_path / "mine.md").read_text(encoding="utf-8")
     assert status == 1 and f"NVIDIA L4: {2 * len(cells.PAIRS)} failed" in report
     assert "an illegal instruction" in report and "passed" not in report
+
+
+@pytest.mark.parametrize("model", ["A100", "RTX-3090", "L4", "H100-SXM", "B200", "RTX-5090"])
+def test_the_self_test_checks_an_expert_layer_by_both_ways(monkeypatch, model):
+    gpu = EmulatedGpu().install(monkeypatch)
+    monkeypatch.setattr(devices, "gpu_of", lambda index: GPUS[model])
+    monkeypatch.setattr(devices, "check_runs_on", lambda arch, index: None)
+    monkeypatch.setattr(layer_probe.LayerProbe.__init__, "__defaults__", ("cpu",))
+    monkeypatch.setattr(selftest, "all_families", list)
+    monkeypatch.setattr(
+        selftest, "build_all", lambda kernels, _: {p: Outcome(None) for k in kernels for p in k.builds}
+    )
+    verdicts = [(each.family, each.failure) for each in selftest.check_families()]
+    assert verdicts == [("routing by offsets", None), ("routing by ids", None)]
+    assert [config.grouping for config, _ in gpu.launches] == ["offsets", "offsets", "ids", "ids"]
+
+    real = emulated_gpu._groups_of_rows  # From here on, the last expert's slots go to the one before.
+    monkeypatch.setattr(emulated_gpu, "_groups_of_rows", lambda fields, n: real(fields, n).clamp(max=n - 2))
+    assert all("wrong result" in each.failure for each in selftest.check_families())
