@@ -217,10 +217,11 @@ def quantized(x, format, *, global_scale=None, scale_rounding="even"):
         divisor, unit = scales * factor, scales.double() * factor.double()
     else:
         mantissa, exponent = torch.frexp(amax)
-        limit = {"floor": 2 * mantissa >= 2, "ceil": 2 * mantissa > 1.5, "even": 2 * mantissa >= 1.75}
-        assert format == "mxfp4"
-        divisor = unit = _look_up(E8M0, (exponent - 3 + limit[scale_rounding] + 127).clamp(0, 254))
-    magnitudes = _nearest((blocks.abs() / divisor).nan_to_num(0, 0), E2M1[:8])
+        top, octaves = (1.75, 9) if format == "mxfp8" else (1.5, 3)
+        limit = {"floor": 2 * mantissa >= 2, "ceil": 2 * mantissa > top, "even": 2 * mantissa >= 1.75}
+        divisor = unit = _look_up(E8M0, (exponent - octaves + limit[scale_rounding] + 127).clamp(0, 254))
+    elements = E4M3[:0x7F] if format == "mxfp8" else E2M1[:8]
+    magnitudes = _nearest((blocks.abs() / divisor).nan_to_num(0, 0), elements)
     return (magnitudes.double() * blocks.sign() * unit).flatten(-2)
 
 

@@ -21,7 +21,8 @@ def read_extents(
     if op is None:
         raise ConfigError("The config needs op.")
     names = ("m", "n", "k") if operation_of(op).has_n or len(parts) == 3 else ("m", "k")
-    terms = parts[0].strip().removeprefix("+").split("+") if operation_of(op).groupings else parts[:1]
+    has_group_rows = operation_of(op).groupings and not operation_of(op).is_layer
+    terms = parts[0].strip().removeprefix("+").split("+") if has_group_rows else parts[:1]
     rows, others = ([whole_number("--shape", part) for part in each] for each in (terms, parts[1:]))
     if len(parts) != len(names) or None in (*rows, *others):
         raise ConfigError(f"--shape {quoted(text)} is not {'x'.join(names).upper().replace('X', 'x')}.")

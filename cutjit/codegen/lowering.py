@@ -128,7 +128,7 @@ def _ways_to_quantize(config: KernelConfig) -> Iterator[Lowering]:
     if config.b not in BLOCK_FORMATS or config.a in BLOCK_FORMATS:
         raise ConfigError(
             f"{'a_format' if config.a_format else 'quantize_a'} is refused with a={config.a}, b={config.b}: "
-            "it quantises a plain A for a block-scaled B. Leave it out."
+            "it quantises a plain A for a block-scaled B. Leave out both quantize_a and a_format."
         )
     if config.quantize_a != "separate":
         yield Lowering(unchecked_replace(config, quantize_a="fused"))

@@ -269,6 +269,13 @@ def _as_document(value: Any) -> Any:
     return document
 
 
+def _items(source: Any) -> list[Any]:
+    """An expert layer's kernels, as `select` returns them, stand for each library of its steps."""
+    is_one = isinstance(source, Mapping) or hasattr(source, "builds") or not isinstance(source, Iterable)
+    given = [source] if is_one else source
+    return [part for item in given for part in (item.builds if hasattr(item, "products") else [item])]
+
+
 def _fields(item: Any) -> Any:
     """The fields of a mapping, a config, or a kernel."""
     if isinstance(item, Mapping):
@@ -315,7 +322,7 @@ def read_manifest(
     elif isinstance(source, Mapping) and "op" not in map(_key, source):
         name, document, home = "The manifest", source, None
     else:
-        items = source if isinstance(source, Iterable) and not isinstance(source, Mapping) else [source]
+        items = _items(source)
         return read_document(
             [*map(_fields, items)], "The configs", gpus=gpus, allow_nvcc_flags=True, allow_source=allow_source
         )

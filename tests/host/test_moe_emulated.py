@@ -45,6 +45,49 @@ def test_other_gpus_have_steps_for_it(gpu, properties):
     check(layer_of(90), quantize_a=True, a_global_scale=(0.004, 0.02))
 
 
+@pytest.mark.parametrize("properties", [EmulatedGpu.properties, *OTHER_GPUS], ids=lambda each: each[0])
+@pytest.mark.parametrize(
+    ("format", "gating", "rounding"),
+    [
+        ("fp8_128x128", "halves", {"quantize_a": True}),
+        ("fp8_rowwise", "pair", {"a_format": "fp8_1x128"}),
+        ("mxfp8", "pair", {}),
+        ("mxfp4", "interleaved", {"a_format": "mxfp8"}),
+    ],
+)
+def test_eight_bits_are_right_and_foreseen_on_every_gpu(gpu, properties, format, gating, rounding):
+    gpu.become(*properties)
+    layer = with_biases(layer_of(9, format=format, gating=gating))
+    layer["expert_ids"][1, 0] = -1
+    check(layer, **rounding)
+    workload = QWEN | {"b": format, "gating": gating, "m": 9, "n": 96, "k": 160, "groups": 6, "top_k": 2}
+    assert gpu.launched <= prewarmed([workload | rounding])
+
+
+def test_rows_that_are_in_no_group_share_no_scale_with_the_others():
+    layer, offsets = layer_of(4, format="fp8_rowwise"), torch.ones(6, dtype=torch.int32)
+    with pytest.raises(ConfigError, match="Use fp8_1x128"):
+        cutjit.moe(**layer, a_format="fp8_128x128")
+    with pytest.raises(ConfigError, match="Use fp8_1x128"):
+        cutjit.grouped_gemm(layer["x"], layer["gate_up"], offsets=offsets, a_format="fp8_128x128")
+
+
+@pytest.mark.parametrize(
+    "given", [lambda kernels: kernels, lambda kernels: [kernels]], ids=["alone", "listed"]
+)
+def test_prewarming_what_select_gives_holds_all_that_it_launches(gpu, given):
+    kernels = cutjit.select(**QWEN | {"n": 96, "k": 160, "groups": 6, "top_k": 2}, m=90, quantize_a=True)
+    cutjit.moe(**layer_of(90), quantize_a=True, config=kernels)
+    assert gpu.launched == prewarmed(given(kernels))
+
+
+def test_what_select_gives_is_the_first_product_where_one_kernel_is_wanted():
+    kernels = cutjit.select(**QWEN | {"n": 96, "k": 160, "groups": 6, "top_k": 2}, m=1, grouping="ids")
+    layer, zeros = layer_of(1), torch.zeros(96)
+    named = {"expert_ids": layer["expert_ids"][0], "operands": {"gate_bias": zeros, "up_bias": zeros}}
+    assert torch.equal(*(each(layer["x"], layer["gate_up"], **named) for each in (kernels, kernels[0])))
+
+
 def test_few_tokens_skip_the_sort_and_many_are_gathered_by_the_first_product():
     few, many = (cutjit.select(**QWEN, m=tokens, b_layout="prepared", gpu="H100") for tokens in (1, 1024))
     assert [each.config.grouping for each in (*few, *many)] == ["ids", "ids", "offsets", "offsets"]
@@ -107,6 +150,21 @@ def test_tuning_a_layer_tunes_the_products_that_its_calls_make(gpu, monkeypatch,
     ]
 
 
+def test_a_layer_is_tuned_among_settings_and_among_kernels_of_either_product():
+    workload = QWEN | {"m": 200, "n": 96, "k": 160, "groups": 4, "top_k": 2}
+
+    def tried(candidates):
+        contests = plan.plan(plan.read_workloads(workload), GPUS["H100-SXM"], candidates)
+        return [[each.kernel for each in contest.candidates[1:]] for contest in contests]
+
+    first, second = kernels = cutjit.select(**workload, stages=2)
+    assert tried(kernels) == [[first], [second]] and tried([second]) == [[], [second]]
+    swept = tried([{"op": "moe", "b": "nvfp4", "stages": 2}])  # As the command line gives it.
+    assert [[each.config.stages for each in own] for own in swept] == [[2], [2]]
+    with pytest.raises(ConfigError, match="computes no product of the layer"):
+        tried(cutjit.select(**workload, activation="gate * up"))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -116,6 +174,9 @@ def test_tuning_a_layer_tunes_the_products_that_its_calls_make(gpu, monkeypatch,
         ({"activation": "relu(acc)"}, "function of gate and up"),
         ({"k": 2040}, "K=2040 must be a multiple of 16"),
         ({"op": "grouped_gemm"}, "top_k"),
+        ({"a": "nvfp4"}, "a_format=nvfp4"),
+        ({"grouping": "list"}, "by offsets or by ids"),
+        ({"b": "fp8_rowwise", "a_format": "fp8_128x128"}, "128 rows would share a scale"),
     ],
 )
 def test_a_layer_that_no_kernels_compute_is_refused(change, message):

@@ -30,6 +30,15 @@ def _gating(config: KernelConfig) -> str | None:
     return config.gating or "pair"
 
 
+def check_rows_stay_apart(config: KernelConfig) -> None:
+    """Raises `ConfigError` if A is rounded in blocks of several rows, of which some may be in no group."""
+    if config.a_format and (rows := BLOCK_FORMATS[config.a_format].block_rows) > 1:
+        raise ConfigError(
+            f"a_format={config.a_format} is refused: {rows} rows would share a scale, across groups and with "
+            "rows that are in none. Use fp8_1x128."
+        )
+
+
 def checked(config: KernelConfig) -> KernelConfig:
     """With `gating`, `dtypes` and `a_format` in their one form. Raises `ConfigError` if unsuitable."""
     config = with_a_format(config)
@@ -45,6 +54,8 @@ def checked(config: KernelConfig) -> KernelConfig:
         raise ConfigError(
             "grouping=ids takes no further outputs, quantised result or separate epilogue. Use offsets."
         )
+    if config.grouping == "offsets":
+        check_rows_stay_apart(config)
     matrices = [each.name for each in config.operands if each.is_matrix]
     for name in (name for name, _ in config.dtypes or () if name not in matrices):
         raise ConfigError(

@@ -15,7 +15,7 @@ from cutjit.codegen.legality import Resolved, completions
 from cutjit.deploy.tuning.candidates import Candidates, Wanted, check_count, every_value, read_candidates
 from cutjit.errors import ConfigError
 from cutjit.manifests.manifest import Manifest, ManifestSource, errors_at, read_manifest
-from cutjit.runtime.kernel import Kernel
+from cutjit.runtime.kernel import Kernel, LayerKernels
 from cutjit.runtime.schedule import experts, selection
 from cutjit.runtime.schedule.calls import Call, Task
 from cutjit.runtime.schedule.options import Schedule, options_of, weigh
@@ -194,6 +194,34 @@ def _products(
             )
 
 
+def _computes(kernel: Kernel, request: KernelConfig) -> bool:
+    try:
+        _joined(kernel.config, request)
+    except ConfigError:
+        return False
+    return True
+
+
+def _among_products(
+    wanted: Sequence[Kernel | Wanted], requests: Iterable[KernelConfig]
+) -> dict[KernelConfig, list[Kernel | Wanted]]:
+    """A layer's candidates: settings are tried on each product, and a kernel on those that it computes."""
+    shares: dict[KernelConfig, list[Kernel | Wanted]] = {request: [] for request in requests}
+    for given in wanted:
+        for each in given.products if isinstance(given, LayerKernels) else (given,):
+            own = [request for request in shares if isinstance(each, Wanted) or _computes(each, request)]
+            if not own:
+                raise ConfigError(
+                    f"The candidate {each} computes no product of the layer at these extents. "
+                    "cutjit.select gives kernels that do."
+                )
+            if isinstance(each, Wanted) and each.config.operation.is_layer:
+                each = each._replace(config=each.config.replace(op=None))
+            for request in own:
+                shares[request].append(each)
+    return shares
+
+
 def plan(manifest: Manifest, gpu: Gpu, candidates: Candidates = None) -> list[Contest]:
     """The contests for a manifest's matrix workloads that run on `gpu`. Raises `ConfigError`."""
     wanted = read_candidates(candidates)
@@ -203,11 +231,18 @@ def plan(manifest: Manifest, gpu: Gpu, candidates: Candidates = None) -> list[Co
             continue
         with errors_at(workload.place):
             config = workload.config.replace(arch=gpu.arch)
-            for first_m, last_m in itertools.chain(*map(_stretches, workload.shapes.m)):
-                for shape in workload.shapes.with_rows([last_m]):
-                    for product in dict.fromkeys(_products(config, first_m, shape, gpu)):
-                        problem = (*product, workload.shapes.group_rows)
-                        contests[problem] = _contest(*problem, gpu, wanted)
+            products = dict.fromkeys(
+                product
+                for first_m, last_m in itertools.chain(*map(_stretches, workload.shapes.m))
+                for shape in workload.shapes.with_rows([last_m])
+                for product in _products(config, first_m, shape, gpu)
+            )
+            shares: dict[KernelConfig, list[Kernel | Wanted]] = {}
+            if config.operation.is_layer and not isinstance(wanted, int):
+                shares = _among_products(wanted, (request for request, _, _ in products))
+            for product in products:
+                problem = (*product, workload.shapes.group_rows)
+                contests[problem] = _contest(*problem, gpu, shares.get(product[0], wanted))
     if not contests:
         raise ConfigError(
             f"There is nothing to tune: no [[workload]] entry is a matrix product for {gpu.arch}, this "

@@ -114,8 +114,6 @@ def _traced(request: Request, configs: Sequence[KernelLike], values: Values) -> 
 def _pair(name: str, value: Any, meaning: str) -> tuple[Any, Any]:
     if value is None:
         return None, None
-    if isinstance(value, LayerKernels):
-        return value.products
     if not isinstance(value, (tuple, list)) or len(value) != 2:
         found = f"{len(value)} items" if isinstance(value, (tuple, list)) else quoted(type(value).__name__)
         raise OperandError(f"{name} must be a pair, {meaning}, not {found}.")
@@ -177,7 +175,8 @@ def moe(
         **{name: value for name, value in optional.items() if value is not None},
     }
     request = Request("moe", None, activation, quantize_a, None, gating, a_format=a_format)
-    configs = _pair("config", config, "one for each product")
+    pair = config.products if isinstance(config, LayerKernels) else config
+    configs = _pair("config", pair, "one for each product")
     if is_compiling():
         return _traced(request, configs, given)
     return _run((request, *map(config_key, configs)), request, configs, given)

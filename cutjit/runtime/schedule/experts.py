@@ -15,9 +15,9 @@ from typing import Any
 
 from cutjit.codegen import shortlist
 from cutjit.codegen.config import KernelConfig, unchecked_replace
-from cutjit.codegen.epilogue import is_gated, operands_of, with_biased_sums
+from cutjit.codegen.epilogue import configs, is_gated, operands_of, with_biased_sums
 from cutjit.codegen.family import LayerShape, Shape
-from cutjit.codegen.formats import OUT_DTYPES
+from cutjit.codegen.formats import BLOCK_FORMATS, OUT_DTYPES
 from cutjit.codegen.gpus import Gpu
 from cutjit.codegen.legality import Resolved, resolve
 from cutjit.errors import ConfigError
@@ -25,7 +25,8 @@ from cutjit.runtime.kernel import Kernel, LayerKernels
 from cutjit.runtime.schedule import selection
 from cutjit.runtime.schedule.calls import Call, Task, described
 from cutjit.runtime.schedule.options import Schedule, libraries_of
-from cutjit.runtime.schedule.steps import Launch, Step
+from cutjit.runtime.schedule.sequencing import routing_steps
+from cutjit.runtime.schedule.steps import Step
 from cutjit.runtime.schedule.winners import Winners
 
 DEFAULT_ACTIVATION = "silu(gate) * up"
@@ -37,18 +38,6 @@ _UNTUNED = Winners.none()
 
 Way = tuple[Call, Call]
 """The two products, with one grouping."""
-
-
-@dataclass(frozen=True)
-class Sort(Launch):
-    def __str__(self) -> str:
-        return "sorts the slots by expert"
-
-
-@dataclass(frozen=True)
-class Combine(Launch):
-    def __str__(self) -> str:
-        return "sums each token's weighted results"
 
 
 @dataclass(frozen=True)
@@ -66,13 +55,8 @@ class LayerSchedule:
     @property
     def steps(self) -> tuple[Step, ...]:
         """Each product's have that product's names for its values."""
-        sort = [Sort("expert_ids", "offsets", self.router)] * self.sorts
-        return (
-            *sort,
-            *self.products[0].steps,
-            *self.products[1].steps,
-            Combine("results", "out", self.router),
-        )
+        sort, combine = routing_steps(self.router)
+        return (*[sort] * self.sorts, *self.products[0].steps, *self.products[1].steps, combine)
 
     @property
     def builds(self) -> tuple[Kernel, ...]:
@@ -94,6 +78,12 @@ def checked(layer: KernelConfig) -> KernelConfig:
             f"The activation {activation!r} must be a function of gate and up alone, such as "
             f"{DEFAULT_ACTIVATION!r}. Biases are given as gate_up_bias."
         )
+    if layer.a in BLOCK_FORMATS:
+        raise ConfigError(
+            f"a={layer.a} is refused: a layer's tokens are a plain tensor. Give their dtype as a, and "
+            f"a_format={layer.a} to have them rounded."
+        )
+    configs.check_rows_stay_apart(layer)
     out_dtype = layer.out_dtype or (layer.a if layer.a in OUT_DTYPES else "bfloat16")
     defaults = {"gating": layer.gating or "halves", "out_dtype": out_dtype}
     quantize_a = layer.quantize_a or bool(layer.a_format) or None
@@ -128,6 +118,8 @@ def router_of(layer: KernelConfig, shape: LayerShape) -> Resolved:
 
 def groupings(shape: LayerShape, fixed: str | None = None) -> tuple[str, ...]:
     """Those that are weighed. The first has the most kernels."""
+    if fixed == "list":
+        raise ConfigError("grouping=list is refused: a layer's products are grouped by offsets or by ids.")
     if fixed:
         return (fixed,)
     return ("offsets", "ids") if shape.m * shape.top_k <= MOST_UNSORTED_SLOTS else ("offsets",)
@@ -168,15 +160,15 @@ def rank(
 @functools.lru_cache(maxsize=512)
 def _tasks(layer: KernelConfig, grouping: str) -> tuple[Task, Task]:
     first, second = product_fields(layer)
-    configs = (
+    products = (
         unchecked_replace(
             layer, **first, grouping=grouping, a_layout="indexed" if grouping == "offsets" else None
         ),
         unchecked_replace(layer, **second, grouping=grouping, a=first["out_dtype"], a_layout=None),
     )
-    for config in configs:
+    for config in products:
         shortlist.shortlist(described(config))
-    return Task(described(configs[0])), Task(described(configs[1]))
+    return Task(described(products[0])), Task(described(products[1]))
 
 
 def _way(layer: KernelConfig, shape: LayerShape, grouping: str) -> Way:

@@ -13,6 +13,7 @@ from cutjit.codegen.legality import Resolved, resolve
 from cutjit.codegen.operands import INDICES, UP, key_of
 from cutjit.runtime.schedule.calls import AMPLE_ALIGNMENT_BYTES, Placement, layouts_of
 from cutjit.runtime.schedule.steps import (
+    Combine,
     Convert,
     Copy,
     CopyBack,
@@ -25,6 +26,7 @@ from cutjit.runtime.schedule.steps import (
     Multiply,
     OwnScale,
     Quantize,
+    Sort,
     SplitVectors,
     SpreadScale,
     Step,
@@ -215,12 +217,18 @@ def converter(format: str, source: tuple[str, str], target: tuple[str, str], arc
     return resolve(KernelConfig(op="quantize", a=format, out_dtype=format, arch=arch, **layouts))
 
 
+def routing_steps(router: Resolved) -> tuple[Sort, Combine]:
+    return Sort("expert_ids", "offsets", router), Combine("results", "out", router)
+
+
 def steps_for(resolved: Resolved, stored: KernelConfig, placement: Placement) -> tuple[Step, ...]:
     """How a kernel computes operands with the formats and layouts of `stored`."""
     if stored.operation.has_epilogue and not stored.operation.multiplies:
         return (Finish("a", "out", resolved, {}),)
     if stored.op == "decode":
         return (Decode("a", "out", resolved),)
+    if stored.op == "route":
+        return routing_steps(resolved)
     steps = _Steps(resolved, stored, placement)
     (steps.product if stored.operation.multiplies else steps.rewriting)()
     return tuple(steps.steps)

@@ -195,6 +195,18 @@ class Finish(Multiply):
         )
 
 
+@dataclass(frozen=True)
+class Sort(Launch):
+    def __str__(self) -> str:
+        return "sorts the slots by expert"
+
+
+@dataclass(frozen=True)
+class Combine(Launch):
+    def __str__(self) -> str:
+        return "sums each token's weighted results"
+
+
 def is_encoding(step: Step) -> bool:
     """Whether it is one of those that turn a float32 result into a block-scaled one."""
     return isinstance(step, OwnScale) or (isinstance(step, Quantize) and step.target == "out")
