@@ -65,6 +65,14 @@ def test_each_tools_fp8_goes_into_linear_layers_and_experts(pack, quantization, 
     assert torch.equal(logits(from_pretrained(tmp_path / "saved")), logits(model))
 
 
+@pytest.mark.parametrize("quantization", [by_modelopt("FP8_PB_WO"), None])
+def test_modelopt_gives_a_weight_of_one_block_a_scalar_scale(quantization, tmp_path):
+    pack = fp8(128, 128, shape=lambda s: s.squeeze() if s.numel() == 1 else s[:, None, :, None])
+    model = build("llama", hidden_size=128, head_dim=32, intermediate_size=256)
+    reference = publish(model, tmp_path, pack, quantization)
+    assert_same_logits(from_pretrained(tmp_path), reference)
+
+
 def test_experts_whose_halves_would_share_a_block_lose_nothing(tmp_path):
     reference = publish(build("qwen3_moe"), tmp_path, fp8(128, 128, "_scale_inv"), DEEPSEEK)
     model = from_pretrained(tmp_path)
