@@ -59,6 +59,8 @@ class PackedModule(torch.nn.Module):
     _is_transposed = False
     """Whether the module stands in for one whose weight is [in_features, out_features]."""
     _view: tuple[BlockScaled, WeightView] | None = None
+    _stand_in: Any = None
+    """The `weight` while transformers loads a model: a tensor on the meta device."""
 
     def __init__(
         self,
@@ -194,6 +196,9 @@ class PackedModule(torch.nn.Module):
     @property
     def weight(self) -> WeightView:
         """The weights, as a `BlockScaled` view of the module's buffers that torch reads by decoding it."""
+        if self._stand_in is not None:
+            stand_in: WeightView = self._stand_in
+            return stand_in
         held, factors = self._held(), self.pre_quant_scale
         dtype = self._dtype if self.bias is None else self.bias.dtype
         if torch.compiler.is_compiling():
@@ -229,10 +234,13 @@ class PackedModule(torch.nn.Module):
         ) + (f", a_format={self.a_format}" if self.a_format else "")
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        buffers = [self._buffers[name] for name in BUFFERS]
+        buffers, factor = [self._buffers[name] for name in BUFFERS], self.weight_scale_2
 
         def keeping_packed_dtypes(tensor: torch.Tensor) -> torch.Tensor:
             result = fn(tensor)
+            if tensor is factor and tensor.is_meta:
+                # to_empty leaves any bits in it, and a global scale must be finite.
+                return torch.ones_like(result, dtype=tensor.dtype)
             is_cast = result.dtype != tensor.dtype and any(tensor is buffer for buffer in buffers)
             return tensor.to(result.device) if is_cast else result
 

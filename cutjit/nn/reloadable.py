@@ -116,7 +116,7 @@ class Reloadable(PackedModule):
         self, weight: BlockScaled, input_scale: torch.Tensor | None, pre_quant_scale: torch.Tensor | None
     ) -> None:
         if packed.why_no_room(self._held(), weight):
-            self.weight_scale_2 = self.weight_packed.new_empty(weight.shape[:-1], dtype=torch.float32)
+            self.weight_scale_2 = self.weight_packed.new_ones(weight.shape[:-1], dtype=torch.float32)
         packed.overwrite(self._held(), weight)
         if pre_quant_scale is None and self.pre_quant_scale is not None:
             pre_quant_scale = torch.ones(())

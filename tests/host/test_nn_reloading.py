@@ -77,6 +77,17 @@ def test_a_load_that_needs_new_memory_is_refused_only_under_graphs(new, load, mo
     assert torch.equal(model(X), source(X))
 
 
+def test_a_load_does_not_depend_on_what_new_memory_holds(load):
+    source = make_model(1, global_scale=BY_ROW)
+    torch.use_deterministic_algorithms(True)  # Which fills new memory with NaN.
+    try:
+        model = torch.nn.Sequential(Linear(64, 24, device="meta")).to_empty(device="cpu")
+        load(model, source.state_dict())
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert torch.equal(model(X), source(X))
+
+
 def save_experts(folder, **weights):
     parts = {f"{name}_blocks": w.data.unflatten(-1, (-1, 16)) for name, w in weights.items()}
     save_file(parts | {f"{name}_scales": w.scales for name, w in weights.items()}, folder / "m.safetensors")
