@@ -28,6 +28,15 @@ _VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "
 _FIELDS = {
     "llama": {"tie_word_embeddings": True},
     "hrm_text": {},
+    "mamba": {"time_step_rank": 32, "rescale_prenorm_residual": True},
+    "zamba2": {
+        "layers_block_type": ["hybrid"] * 2,
+        "num_hidden_layers": 2,
+        "adapter_rank": 32,
+        "chunk_size": 16,
+    },
+    "jetmoe": _EXPERTS,
+    "qwen2_moe": dict(num_experts=4, shared_expert_intermediate_size=32, **_NARROW),
     "mixtral": _EXPERTS,
     "gpt_oss": _EXPERTS,
     "granitemoe": _EXPERTS,

@@ -76,7 +76,8 @@ class _Watcher(TorchDispatchMode):
                     text = f"{function}({text}, {self.text(bound)})"
             return text
         is_plain = kwargs.get("dtype", torch.float32).is_floating_point if name == "_to_copy" else not kwargs
-        if name not in _FORMS or not (is_plain or name == "clone"):
+        # A third argument is a factor, which rsub may be given by position.
+        if name not in _FORMS or len(args) > 2 or not (is_plain or name == "clone"):
             raise OperandError(f"it calls {name}, which no epilogue can")
         return _FORMS[name].format(*map(self.text, args))
 

@@ -112,6 +112,9 @@ class Arrangement:
         )
         renamer = conventions.Renamer(model, self._places, key_mapping, is_off=keeps_names)
         self.recipes = list(self._recipes(renamer, names))
+        self._ties = conventions.ties(model)
+        self._twins: dict[str, list[str]] = {}
+        """For a name that the checkpoint has, those tied to it that it leaves out."""
 
     def _survey(self, site: Site) -> None:
         layer = site.layer
@@ -159,10 +162,39 @@ class Arrangement:
             [sources[key] for key in wanted], functools.partial(_stacked, name, site, len(roles)), True
         )
 
+    def follow_all(self, weights: Weights) -> list[Weights]:
+        """What each recipe makes. From then on, a tied weight is made under all its names."""
+        made = [self.follow(recipe, weights) for recipe in self.recipes]
+        given = {name for each in made for name in each}
+        for names in self._ties:
+            if source := next((name for name in names if name in given), None):
+                self._twins[source] = [
+                    name for name in names if name not in given and self._is_still_tied(name, source)
+                ]
+        return [self._with_twins(each) for each in made]
+
+    def _is_still_tied(self, name: str, source: str) -> bool:
+        """A user may have replaced one by hand. On the meta device they are yet to be tied."""
+        first, second = self._places.get(name), self._places.get(source)
+        if first is None or second is None:
+            return False
+        is_plain = isinstance(first, torch.nn.Parameter) and isinstance(second, torch.nn.Parameter)
+        return first is second or first.is_meta or not is_plain
+
+    def _with_twins(self, made: Weights) -> Weights:
+        twins: Weights = {}
+        for name, value in made.items():
+            for twin in self._twins.get(name, ()):
+                twins[twin] = value
+                for leaf in INPUT_SCALES:
+                    if beside(name, leaf) in made:
+                        twins[beside(twin, leaf)] = made[beside(name, leaf)]
+        return made | twins
+
     def follow(self, recipe: Recipe, weights: Weights) -> Weights:
         """What a recipe makes. Raises `OperandError`, naming its first source, if it cannot be followed."""
         try:
-            return self._follow(recipe, weights)
+            return self._with_twins(self._follow(recipe, weights))
         except (OperandError, RuntimeError, ValueError) as error:
             others = f" and the {len(recipe.sources) - 1} that it is joined with" * (len(recipe.sources) > 1)
             raise OperandError(f"{recipe.sources[0]}{others}: {error}") from None

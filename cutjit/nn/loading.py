@@ -68,9 +68,9 @@ def fit(
     if others := checkpoint.description.other_schemes:
         raise OperandError(f"{others[0]}, but only NVFP4, MXFP4 and fp8 weights can be loaded into a model.")
     try:
-        made = [arrangement.follow(recipe, checkpoint.weights) for recipe in arrangement.recipes]
+        made = arrangement.follow_all(checkpoint.weights)
         match = Match(arrangement.placed(made), checkpoint.description, model, rounding)
-        for name in conventions.may_lack(model, match.missing, ties_later=is_being_built):
+        for name in conventions.may_lack(model, match.missing):
             del match.missing[name]
         for name in conventions.may_ignore(model, match.unused):
             del match.unused[name]
@@ -135,4 +135,5 @@ def load_checkpoint(
         step()
     if match.replacements:
         conventions.keep_names_when_saved(model)
+        conventions.untie(model, dict(model.named_parameters(remove_duplicate=False)))
     return model

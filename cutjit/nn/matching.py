@@ -14,7 +14,7 @@ from cutjit.nn import packed
 from cutjit.nn.checkpoints import Weights
 from cutjit.nn.checkpoints.descriptions import Description
 from cutjit.nn.checkpoints.dialects import INPUT_SCALES, beside
-from cutjit.nn.experts import refuse_pre_quant_scale
+from cutjit.nn.experts import Experts, refuse_pre_quant_scale
 from cutjit.nn.inputs import Rounding
 from cutjit.nn.linear import Linear
 from cutjit.nn.pretrained import conventions
@@ -87,6 +87,8 @@ def _check_plain(name: str, found: torch.Tensor | BlockScaled, held: torch.Tenso
 
 
 def _are_equal(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
     if isinstance(first, BlockScaled) or isinstance(second, BlockScaled):
         is_alike = type(first) is type(second) and first.format == second.format
         return is_alike and all(map(_are_equal, packed.tensors(first), packed.tensors(second)))
@@ -153,6 +155,8 @@ class Match:
             ):
                 self._replace_experts(site)
                 continue
+            if isinstance(layer, Experts):
+                self._agree_on_format(site, layer)
             if isinstance(layer, Reloadable):
                 self._refill_layer(site, layer)
             for attribute, weight in _packed_attributes(site).items():
@@ -260,6 +264,26 @@ class Match:
             layer = site.experts(weights, biases, self._rounding, (input_scales[0], input_scales[1]))
         self.replacements.append(functools.partial(site.replace, layer))
 
+    def _agree_on_format(self, site: Site, layer: Experts) -> None:
+        """Their two weights are refilled one by one, but must end in one format."""
+        found = {
+            part: {
+                name: weight
+                for name in _names(site, f"{part}.weight")
+                if isinstance(weight := self.unused.get(name), BlockScaled)
+            }
+            for part in projections(layer)
+        }
+        weights = {name: weight for each in found.values() for name, weight in each.items()}
+        kept = set() if all(found.values()) else {layer.format}
+        if len(kept | {weight.format for weight in weights.values()}) > 1:
+            weights = {name: packed.widened(weight) for name, weight in weights.items()}
+            self.unused |= weights
+        if len(formats := kept | {weight.format for weight in weights.values()}) > 1:
+            raise OperandError(
+                f"{site.names[0]} would hold {' and '.join(sorted(formats))}, but its weights must agree."
+            )
+
     def _refill_layer(self, site: Site, layer: Reloadable) -> None:
         names = _names(site, "weight")
         if not self._is_quantized(names):
@@ -306,6 +330,7 @@ class Match:
         if isinstance(found, BlockScaled) and self._may_decode and held.ndim == 2:
             found = packed.decoded_like(found, held)
             self.decoded.append(names[0])
-            self._take([beside(names[0], "input_scale")])
+            for name in names:
+                self.unused.pop(beside(name, "input_scale"), None)
         _check_plain(names[0], found, held)
         self.steps.append(functools.partial(_fill, found, held, places))

@@ -39,6 +39,13 @@ def _decoding(operator: str) -> Callable[..., Any]:
     return method
 
 
+def _refusing(operator: str) -> Callable[..., Any]:
+    def method(self: WeightView, *others: Any) -> Any:
+        raise _write_refusal(operator)
+
+    return method
+
+
 class WeightView(BlockScaled):
     """cutjit's operations read it packed. torch's, and a tensor's methods, read a decoded copy."""
 
@@ -141,3 +148,9 @@ class WeightView(BlockScaled):
     __add__, __radd__ = _decoding("__add__"), _decoding("__radd__")
     __sub__, __rsub__ = _decoding("__sub__"), _decoding("__rsub__")
     __truediv__, __pow__, __neg__ = _decoding("__truediv__"), _decoding("__pow__"), _decoding("__neg__")
+    __rtruediv__, __abs__ = _decoding("__rtruediv__"), _decoding("__abs__")
+    __lt__, __le__ = _decoding("__lt__"), _decoding("__le__")
+    __gt__, __ge__ = _decoding("__gt__"), _decoding("__ge__")
+    # Without these, Python would rebind the name to a changed copy, and leave the layer as it was.
+    __iadd__, __isub__, __imul__ = _refusing("+="), _refusing("-="), _refusing("*=")
+    __itruediv__, __ipow__, __setitem__ = _refusing("/="), _refusing("**="), _refusing("An assignment")

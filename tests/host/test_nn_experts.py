@@ -70,6 +70,32 @@ def test_the_weights_survive_casts_copies_and_files(format, tmp_path):
         assert torch.equal(other(X, IDS, WEIGHTS), layer(X, IDS, WEIGHTS))
 
 
+def test_a_reload_leaves_both_weights_in_one_format(tmp_path):
+    def load(gate_up, down, **keywords):
+        tensors = {
+            f"0.{name}": tensor
+            for part, format in (("gate_up", gate_up), ("down", down))
+            if format
+            for name, tensor in make_layer(format).state_dict().items()
+            if name.startswith(part)
+        }
+        safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+        return load_checkpoint(tmp_path, model, **keywords)[0]
+
+    model = torch.nn.Sequential(make_layer(seed=1))
+    before = model[0](X, IDS, WEIGHTS)
+    for gate_up in ("nvfp4", None):
+        with pytest.raises(cutjit.OperandError, match="would hold mxfp4 and nvfp4"):
+            load(gate_up, "mxfp4", strict=False)
+    assert torch.equal(model[0](X, IDS, WEIGHTS), before)
+
+    layer = load("fp8_rowwise", "fp8_128x128")
+
+    assert layer.gate_up.format == layer.down.format == "fp8_1x128"
+    assert torch.equal(layer.gate_up_proj * 1, make_layer("fp8_rowwise").gate_up_proj * 1)
+    assert torch.equal(layer.down_proj * 1, make_layer("fp8_128x128").down_proj * 1)
+
+
 def test_activations_are_rounded_only_on_request():
     plain = make_layer()
     weights = plain.gate_up.weight, plain.down.weight
@@ -146,6 +172,7 @@ def test_an_activation_becomes_an_epilogue_with_its_values(name):
     [
         (lambda h: h.chunk(2, -1)[0].softmax(-1), "it calls _softmax"),
         (lambda h: h.chunk(2, -1)[0] * X[0, 0], "neither the gate nor the up"),
+        (lambda h: torch.rsub(h[..., ::2], 1, alpha=2), "it calls rsub"),
         (lambda h: h[..., :3], "neither the gate nor the up"),
         (lambda h: h[..., ::2] * h.chunk(2, -1)[1], "neither halves"),
     ],

@@ -23,6 +23,8 @@ from tiny_models import (
     rewrite,
     stored,
 )
+from transformers import conversion_mapping
+from transformers.core_model_loading import ConversionOps, Transpose, WeightConverter
 
 import cutjit
 from cutjit.deploy import models, prewarm
@@ -33,10 +35,18 @@ EXPERTS = "model.layers.0.mlp.experts"
 
 @pytest.mark.parametrize(
     ("kind", "experts"),
-    [("llama", 0), ("hrm_text", 0), ("gemma3", 0), ("mixtral", 1), ("deepseek_v3", 1), ("nemotron_h", 1)],
+    [
+        ("llama", 0),  # Its weights are tied,
+        ("zamba2", 0),  # tied between quantised layers,
+        ("mamba", 0),  # scaled in place when they are initialised,
+        ("hrm_text", 0),  # split,
+        ("gemma3", 0),  # renamed,
+        ("mixtral", 1),  # renamed and stacked,
+        ("deepseek_v3", 1),  # stacked,
+        ("nemotron_h", 1),  # or without a gate.
+    ],
 )
 def test_a_published_model_loads_saves_and_reloads(kind, experts, tmp_path):
-    """Their weights are, in turn: tied, split, renamed, renamed and stacked, stacked, and without a gate."""
     reference = publish(build(kind), tmp_path)
 
     model = from_pretrained(tmp_path)
@@ -45,6 +55,7 @@ def test_a_published_model_loads_saves_and_reloads(kind, experts, tmp_path):
     assert type(model) is type(reference) and len(layers_of(model, Experts)) == experts
     assert layers_of(model).keys() == layers_of(filled).keys() and layers_of(model, Linear)
     for number, each in enumerate((model, filled)):
+        each.tie_weights()
         assert_same_logits(each, reference)
         each.save_pretrained(tmp_path / str(number), max_shard_size="20KB")
         assert torch.equal(logits(from_pretrained(tmp_path / str(number))), logits(model))
@@ -136,6 +147,84 @@ def test_what_is_converted_by_default_and_by_a_filter(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("kind", "router"), [("qwen2_moe", "shared_expert_gate"), ("jetmoe", "router.layer")]
+)
+def test_routers_are_left_by_default(kind, router, tmp_path):
+    build(kind).save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path, format="nvfp4")
+    assert type(model.get_submodule(f"model.layers.0.mlp.{router}")) is torch.nn.Linear
+
+
+@pytest.mark.parametrize("name", ["model.embed_tokens", "lm_head"])
+def test_one_quantised_name_of_a_tied_weight_fills_them_all(name, tmp_path):
+    reference = build("llama")
+    reference.save_pretrained(tmp_path)
+    parts, reference.lm_head.weight.data = modelopt(f"{name}.weight", reference.lm_head.weight.data)
+    rewrite(tmp_path, without("embed_tokens")(stored(tmp_path)) | parts, MODELOPT)
+
+    for load in (from_pretrained, lambda folder: load_checkpoint(folder, build("llama", seed=1))):
+        with pytest.warns(UserWarning, match="embed_tokens.weight, which it holds decoded"):
+            assert_same_logits(load(tmp_path), reference)
+    with pytest.raises(cutjit.OperandError, match=r"offloads model\.embed_tokens"), pytest.warns():
+        from_pretrained(tmp_path, device_map={"": "cpu", "model.embed_tokens": "disk"})
+
+
+def test_tied_layers_take_a_second_checkpoint(tmp_path):
+    publish(build("zamba2"), tmp_path / "first")
+    reference = publish(build("zamba2", seed=1), tmp_path / "second")
+    assert_same_logits(load_checkpoint(tmp_path / "second", from_pretrained(tmp_path / "first")), reference)
+
+
+def test_a_plain_head_keeps_its_values_beside_a_quantised_embedding(tmp_path):
+    model = build("llama", tie_word_embeddings=False)
+    reference = publish(model, tmp_path, packs=lambda name, _: re.search("embed|q_proj", name))
+    with pytest.warns(UserWarning, match="holds decoded"):
+        assert_same_logits(from_pretrained(tmp_path, tie_word_embeddings=True), reference)
+
+
+def test_a_quantised_router_is_decoded_into_a_parameter(tmp_path):
+    reference = publish(build("qwen3_moe"), tmp_path, packs=lambda name, _: re.search(r"mlp\.", name))
+    with pytest.warns(UserWarning, match="holds decoded"):
+        model = from_pretrained(tmp_path, device_map="cpu")
+    assert_same_logits(model, reference)
+    name = "model.layers.0.mlp.gate.weight"
+    assert torch.equal(model.get_parameter(name), model.state_dict()[name])
+
+
+def test_a_head_that_was_untied_by_hand_is_not_filled_from_the_embedding(tmp_path):
+    publish(model := build("llama"), tmp_path)
+    model.lm_head = torch.nn.Linear(64, 128, bias=False)
+    with pytest.raises(cutjit.OperandError, match="lacks lm_head"):
+        load_checkpoint(tmp_path, model)
+
+
+class ReversingRows(ConversionOps):
+    def convert(self, tensors, target_patterns, model, full_layer_name, **others):
+        ((tensor,),) = tensors.values()
+        return {target_patterns[0]: tensor.flip(0).to(model.get_parameter(full_layer_name).dtype)}
+
+
+def test_a_conversion_may_move_a_matrixs_rows_but_not_transpose_it(tmp_path, monkeypatch):
+    def load(operation):
+        converters = [WeightConverter("q_proj.weight", "q_proj.weight", [operation])]
+        monkeypatch.setattr(conversion_mapping, "get_model_conversion_mapping", lambda *_: converters)
+        return load_checkpoint(tmp_path, build("llama")).get_submodule(name).weight
+
+    name, reference = "model.layers.0.self_attn.q_proj", publish(build("llama"), tmp_path)
+
+    assert torch.equal(load(ReversingRows()) * 1, reference.get_submodule(name).weight.flip(0))
+    with pytest.raises(cutjit.OperandError, match="would move its columns"):
+        load(Transpose())
+
+
+def test_the_base_of_a_loaded_model_saves_and_reloads(tmp_path):
+    reference = publish(build("mixtral"), tmp_path)
+    from_pretrained(tmp_path).model.save_pretrained(tmp_path / "base")
+    base = from_pretrained(tmp_path / "base")
+    torch.testing.assert_close(base(TOKENS)[0], reference.model(TOKENS)[0], rtol=1e-4, atol=1e-4)
+
+
 def test_a_quantised_head_is_untied(tmp_path):
     reference = publish(
         build("llama", tie_word_embeddings=False), tmp_path, packs=lambda name, _: "head" in name
@@ -165,6 +254,12 @@ def test_the_files_are_those_that_transformers_picks(tmp_path):
     )
     (tmp_path / "inner/config.json").write_text(json.dumps(config))
     assert_same_logits(from_pretrained(tmp_path, subfolder="inner"), reference)
+
+
+def test_a_folder_may_be_named_from_home(tmp_path, monkeypatch):
+    reference = publish(build("llama"), tmp_path / "model")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert_same_logits(from_pretrained("~/model"), reference)
 
 
 def test_a_base_model_takes_the_checkpoint_of_one_with_a_head(tmp_path):
@@ -209,7 +304,11 @@ def plain_expert(tensors):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (without(r"experts\.2\."), r"experts.gate_up.weight has shape \[3, 64, 64\]"),
+        (without(r"experts\.3\."), r"experts.gate_up.weight has shape \[3, 64, 64\]"),
+        (
+            lambda tensors: {name.replace("s.1.", "s.7."): each for name, each in tensors.items()},
+            "lacks number 1",
+        ),
         (without(r"experts\.2\.up_proj"), r"experts.0.gate_proj.weight and the 6 that it is joined with"),
         (without(r"experts.*down_proj"), "no quantised .*experts.down_proj"),
         (without(r"q_proj"), "lacks .*q_proj.weight"),
@@ -257,6 +356,25 @@ def test_broken_files_and_wrong_requests_are_refused(tmp_path):
     assert_refused(shard.name, format="nvfp4")
     (tmp_path / "model.safetensors.index.json").write_text("{")
     assert_refused("cannot be loaded", format="nvfp4")
+
+
+@pytest.mark.parametrize(
+    ("file", "change"),
+    [
+        ("config.json", lambda config: []),
+        ("config.json", lambda config: config | {"hidden_size": "wide"}),
+        ("config.json", lambda config: config | {"hidden_act": "unknown"}),
+        ("config.json", lambda config: config | {"intermediate_size": -1}),
+        ("config.json", lambda config: config | {"dtype": "unknown"}),
+        ("model.safetensors.index.json", lambda index: {}),
+        ("model.safetensors.index.json", lambda index: index | {"weight_map": 3}),
+    ],
+)
+def test_json_that_transformers_stumbles_on_is_refused(file, change, tmp_path):
+    build("llama").save_pretrained(tmp_path, max_shard_size="50KB")
+    (tmp_path / file).write_text(json.dumps(change(json.loads((tmp_path / file).read_text()))))
+    with pytest.raises(cutjit.OperandError, match="cannot be loaded"):
+        from_pretrained(tmp_path, format="nvfp4")
 
 
 @pytest.mark.parametrize("options", [[], ["--format", "mxfp4", "--dtype", "fp16"]])

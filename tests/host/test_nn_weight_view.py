@@ -1,6 +1,7 @@
 """Model code that reads a converted layer's `weight` gets what it got from the plain one."""
 
 import copy
+import operator
 import pickle
 
 import pytest
@@ -37,6 +38,7 @@ def plain_and_converted(rows=8):
         lambda w: (w @ X.T, X @ w.T, X[:, :8] @ w, 2 * w - w / 4, -w),
         lambda w: (functional.linear(X, w), functional.linear(X, weight=w[2:6]), torch.cat([w, w])),
         lambda w: (w.float().unsqueeze(0), w.to(torch.float64), w.to(X), w.chunk(2), w.new_zeros(2)),
+        lambda w: (abs(w), 2 / w, w < 0, w <= 0, w > X[0], w >= 0),
         lambda w: (w[:, :5], w[None], w[torch.tensor([3, 1])], w[1] * 1, X @ w.to("cpu").t()),
     ],
 )
@@ -66,7 +68,16 @@ def test_a_transposed_layers_weight_stays_transposed():
 
 
 @pytest.mark.parametrize(
-    "write", [lambda w: w.mul_(2), torch.nn.init.normal_, torch.nn.init.zeros_, lambda w: torch.neg(X, out=w)]
+    "write",
+    [
+        lambda w: w.mul_(2),
+        torch.nn.init.normal_,
+        torch.nn.init.zeros_,
+        lambda w: torch.neg(X, out=w),
+        lambda w: operator.imul(w, 2),
+        lambda w: operator.itruediv(w[:4], 2),
+        lambda w: operator.setitem(w, 0, 0),
+    ],
 )
 def test_a_write_is_refused_instead_of_lost(write):
     with pytest.raises(cutjit.OperandError, match="cannot write"):

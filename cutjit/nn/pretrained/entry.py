@@ -3,17 +3,16 @@
 import copy
 import dataclasses
 import importlib.util
-import json
 import os
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
+from cutjit import settings
 from cutjit.codegen import spelling
 from cutjit.codegen.formats import HALF_DTYPES
-from cutjit.errors import ConfigError, OperandError, ToolchainError
+from cutjit.errors import ConfigError, CutjitError, OperandError, ToolchainError
 from cutjit.nn.conversion import Filter, check_filter
 from cutjit.nn.inputs import Rounding
 from cutjit.nn.packed_module import read_weight_format
@@ -108,19 +107,23 @@ def _load(name: str | os.PathLike[str], options: Options, model_class: Any, keyw
     keywords.setdefault("use_kernels", False)
     hub = {keyword: keywords[keyword] for keyword in _HUB_KEYWORDS if keyword in keywords}
     try:
+        if (folder := settings.read_path(name)).is_dir():
+            name = folder
         config, keywords = _config(name, keywords, hub)
-        # It lands beside the weights, where the checkpoint's reader looks for it.
-        transformers.utils.cached_file(
-            name, "hf_quant_config.json", _raise_exceptions_for_missing_entries=False, **hub
-        )
+        # These land beside the weights, where the checkpoint's reader looks for them.
+        for file in ("config.json", "hf_quant_config.json"):
+            transformers.utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
         model_class = model_class or _model_class(config, bool(keywords.get("trust_remote_code")))
         return model_class.from_pretrained(
             name, config=config, quantization_config=CutjitConfig(options), **keywords
         )
     except Planned as planned:
         return planned.model
-    except (OSError, SafetensorError, json.JSONDecodeError) as error:
-        raise OperandError(f"{name} cannot be loaded: {error}") from error
+    except (CutjitError, MemoryError, torch.OutOfMemoryError, Warning):
+        raise
+    except Exception as error:
+        # transformers checks little of a config or an index, so a bad one may raise anything.
+        raise OperandError(f"{name} cannot be loaded: {type(error).__name__}: {error}") from error
 
 
 def _config(name: object, keywords: dict[str, Any], hub: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -133,12 +136,9 @@ def _config(name: object, keywords: dict[str, Any], hub: dict[str, Any]) -> tupl
     else:
         kept = {key: keywords.pop(key) for key in _MODEL_KEYWORDS if key in keywords}
         kept |= {key: keywords[key] for key in (*hub, "trust_remote_code") if key in keywords}
-        try:
-            config, unused = transformers.AutoConfig.from_pretrained(
-                config or name, return_unused_kwargs=True, **keywords
-            )
-        except ValueError as error:
-            raise OperandError(f"{name} cannot be loaded: {error}") from error
+        config, unused = transformers.AutoConfig.from_pretrained(
+            config or name, return_unused_kwargs=True, **keywords
+        )
         keywords = {key: value for key, value in keywords.items() if key in unused} | kept
     for each in (config, config.get_text_config(decoder=True)):
         vars(each).pop("quantization_config", None)

@@ -6,7 +6,7 @@ others from it, and the cutjit layers' state too, and fills those layers afterwa
 
 import contextlib
 import json
-import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from cutjit.errors import OperandError
 from cutjit.nn.checkpoints.descriptions import OWN_CONFIG
+from cutjit.nn.packed_module import PackedModule
+from cutjit.nn.pretrained.conventions import is_pretrained, untie
 from cutjit.nn.pretrained.streaming import Options, Stream
 
 _METHOD = OWN_CONFIG["quant_method"]
@@ -57,6 +59,32 @@ def _hide_packed_state(layer: torch.nn.Module, state: dict[str, Any], prefix: st
         state.pop(prefix + leaf, None)
 
 
+@contextlib.contextmanager
+def _unfilled(layer: PackedModule) -> Iterator[None]:
+    """Keeps a layer's weight out of the state dict, and lets the model's initialisers do as they like."""
+    layer._stand_in = layer.weight.hollow().clone()
+    # transformers gives the buffers memory but no values, and a global scale must be finite.
+    layer.weight_scale_2 = None
+    with layer.register_state_dict_post_hook(_hide_packed_state):  # type: ignore[no-untyped-call]
+        yield
+    del layer._stand_in
+
+
+@contextlib.contextmanager
+def _as_unsaved_buffer(layer: torch.nn.Module, leaf: str) -> Iterator[None]:
+    """transformers gives such a tensor memory on its device, and loads none of the same name into it."""
+    parameter = layer._parameters.pop(leaf, None)
+    layer.register_buffer(
+        leaf, getattr(layer, leaf) if parameter is None else parameter.data, persistent=False
+    )
+    yield
+    held = getattr(layer, leaf)
+    if parameter is None:
+        layer.register_buffer(leaf, held)
+    else:
+        setattr(layer, leaf, torch.nn.Parameter(held, parameter.requires_grad))
+
+
 def _is_gpu(device: Any) -> bool:
     return device != "disk" and torch.device(device).type != "cpu"
 
@@ -80,12 +108,16 @@ class CutjitQuantizer(HfQuantizer):  # type: ignore[misc]
             self._uses_gpu = device_map is not None and torch.cuda.is_available()
             return
         self._uses_gpu = any(map(_is_gpu, device_map.values()))
+        # What is offloaded is on the meta device by the time that it would be filled.
+        filled = [*self._stream.layers, *sorted(self._stream.targets)] if self._stream else []
         for module, device in device_map.items():
-            is_offloaded = device == "disk" or (self._uses_gpu and not _is_gpu(device))
-            layers = self._stream.layers if self._stream and is_offloaded else ()
-            if layer := next((name for name in layers if name.startswith(module and f"{module}.")), None):
+            if device != "disk" and (_is_gpu(device) or not self._uses_gpu):
+                continue
+            if name := next(
+                (name for name in filled if f"{name}.".startswith(module and f"{module}.")), None
+            ):
                 raise OperandError(
-                    f"The device map offloads {layer} to {device}, but cutjit's layers stay where they run. "
+                    f"The device map offloads {name} to {device}, but what cutjit loads stays where it runs. "
                     "Give the model more GPU memory."
                 )
 
@@ -109,20 +141,15 @@ class CutjitQuantizer(HfQuantizer):  # type: ignore[misc]
         self.validate_environment(device_map)
         self._undo = contextlib.ExitStack()
         for layer in set(stream.layers.values()):
-            # transformers gives the buffers memory but no values, and a global scale must be finite.
-            layer.weight_scale_2 = None
-            hook = layer.register_state_dict_post_hook(_hide_packed_state)  # type: ignore[no-untyped-call]
-            self._undo.enter_context(hook)
-        for name, patterns in (
-            ("_keys_to_ignore_on_load_missing", [f"^{re.escape(name)}$" for name in stream.targets]),
-            ("_keys_to_ignore_on_load_unexpected", [_HIDDEN]),
-        ):
-            self._undo.callback(setattr, model, name, old := getattr(model, name))
-            setattr(model, name, {*(old or ()), *patterns})
-        # A head that the checkpoint has quantised is a weight of its own.
-        ties = model.all_tied_weights_keys
-        for target in [target for target, source in ties.items() if {target, source} & stream.layers.keys()]:
-            del ties[target]
+            self._undo.enter_context(_unfilled(layer))
+        for name in stream.targets:
+            module, _, leaf = name.rpartition(".")
+            self._undo.enter_context(_as_unsaved_buffer(model.get_submodule(module), leaf))
+        ignored = model._keys_to_ignore_on_load_unexpected
+        self._undo.callback(setattr, model, "_keys_to_ignore_on_load_unexpected", ignored)
+        model._keys_to_ignore_on_load_unexpected = {*(ignored or ()), _HIDDEN}
+        # Jobs fill a tied weight under each of its names.
+        untie(model, stream.theirs)
 
     def update_weight_conversions(
         self, weight_conversions: list[Any], *others: Any, **more: Any
@@ -136,7 +163,8 @@ class CutjitQuantizer(HfQuantizer):  # type: ignore[misc]
         self._undo.close()
         for job in logging.tqdm(self._stream.jobs, desc="Loading quantised weights"):
             self._stream.fill(job)
-        attach(model)
+        for each in filter(is_pretrained, model.modules()):
+            attach(each)
         model.config.quantization_config = model.hf_quantizer.quantization_config
         return model
 

@@ -13,6 +13,7 @@ from cutjit.nn import checkpoints, conversion, loading, packed
 from cutjit.nn.arranging import Arrangement, Recipe
 from cutjit.nn.checkpoints.dialects import INPUT_SCALES, beside
 from cutjit.nn.inputs import Rounding
+from cutjit.nn.pretrained import conventions
 from cutjit.nn.reloadable import Reloadable
 from cutjit.nn.replaceable import is_plain_experts
 from cutjit.runtime.block_scaled import BlockScaled
@@ -40,9 +41,11 @@ def _default_filter(model: Any) -> conversion.Filter:
     """Leaves out what published checkpoints do: the head, routers, and what the model keeps in float32."""
     left = {model.get_output_embeddings()}
     for block in model.modules():
-        if any(map(is_plain_experts, block.children())):
-            routers = (each for name, each in block.named_children() if name in ("router", "gate"))
-            left |= {layer for router in routers for layer in router.modules()}
+        children = dict(block.named_children())
+        has_experts = "experts" in children or any(map(is_plain_experts, children.values()))
+        for name, child in children.items():
+            if name == "router" or (has_experts and name.endswith("gate")):
+                left.update(child.modules())
     wide = [f".{name}." for name in model._keep_in_fp32_modules_strict or ()]
     return lambda name, layer: layer not in left and not any(each in f".{name}." for each in wide)
 
@@ -50,7 +53,7 @@ def _default_filter(model: Any) -> conversion.Filter:
 def _convert(model: Any, format: str, options: Options) -> None:
     wanted = options.filter or _default_filter(model)
     # Until a model is loaded, its tied weights are apart.
-    tied = {name.rpartition(".")[0] for pair in model.all_tied_weights_keys.items() for name in pair}
+    tied = {name.rpartition(".")[0] for names in conventions.ties(model) for name in names}
     report = conversion.quantize_model(
         model,
         format,
@@ -86,6 +89,8 @@ class Stream:
                 self.jobs.append(Job(recipe, places))
         self.targets = plain & {place for job in self.jobs for place in job.places.values()}
         """The plain tensors that jobs write."""
+        self.theirs = plain - self.targets
+        """The model's tensors that transformers fills."""
 
     def _replace_layers(self, options: Options) -> list[checkpoints.Weights]:
         """Returns what each recipe makes."""
