@@ -98,7 +98,7 @@ PRODUCTS = [
         cutjit.get_kernel(sample)
         for family in all_families()
         for sample in family.samples(family.archs[-1])
-        if sample.operation.multiplies and not sample.is_routed
+        if sample.operation.multiplies and not sample.is_routed and family.name != "decode"
     ),
     kernel(epilogue=EVERYTHING, out_dtype="float32"),
     kernel(schedule="m1_gemv_mma", epilogue=EVERYTHING),

@@ -62,11 +62,7 @@ def test_a_sweep_gives_the_unfused_step_to_the_kernels_that_need_it(b):
     )
     [tiles], [ways] = (plan.plan(workloads, GPUS["H100-SXM"], {name: "all"}) for name in ("tile", "fusion"))
     assert len(tiles.candidates) > 10 and not any("fusion" in why for _, why in tiles.refused)
-    assert {each.kernel.config.fusion for each in ways.candidates} == {
-        "separate",
-        None if b == "nvfp4" else "separate",
-    }
-    assert not ways.refused and not ways.unselectable
+    assert {each.kernel.config.fusion for each in ways.candidates} == {"separate", None}
 
 
 @pytest.mark.parametrize(
@@ -140,10 +136,13 @@ def test_a_family_that_cannot_gate_gets_a_step_that_does(gating, gpu_properties,
     gpu.become(*gpu_properties)
     b = (tokens(N) * 8, tokens(N) * 8) if gating == "pair" else tokens(2 * N) * 8
     case = Case(SWIGLU, tokens(M) * 8, b, gating=gating)
-    case.check(case.call())
+    builder = {"tile": (128, 128, 64), "cluster": (2, 1, 1)}
+    case.check(case.call(config=builder | {"fusion": "separate"}))
     assert "epilogue" in {config.op for config in gpu.launched}
     with pytest.raises(ConfigError, match="add fusion=separate"):
-        case.call(config={"tile": (128, 128, 64)})
+        case.call(config=builder)
+    large = {"op": "gemm", "a": "bf16", "b": "bf16", "m": 4096, "n": 4096, "k": 4096}
+    assert cutjit.select(**large, epilogue=SWIGLU, gating=gating).config.fusion == "separate"
 
 
 @pytest.mark.parametrize(

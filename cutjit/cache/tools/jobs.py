@@ -14,10 +14,12 @@ from cutjit.errors import ConfigError
 _log = logging.getLogger("cutjit.cache")
 
 # The peaks under nvcc 13.0, rounded up: of a kernel on CuTe's layouts, as all CollectiveBuilder kernels are,
-# and of any other, whose two front ends take 0.4 GiB each.
+# and of any other, whose two front ends take under 0.5 GiB each.
 BUILD_BYTES = 4 * 2**30
 SMALL_BUILD_BYTES = 2**30
-_LARGE_HEADER = re.compile(r"#\s*include\s*<(cute/(tensor|layout)|cutlass/(gemm|epilogue)/)")
+_LARGE_HEADER = re.compile(
+    r"#\s*include\s*<(cute/(tensor|layout)|cutlass/(gemm|epilogue)/(?!threadblock/|warp/))"
+)
 # What is left for the process that asks for the builds.
 _RESERVED_BYTES = 2**30
 

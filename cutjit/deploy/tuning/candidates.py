@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from cutjit.codegen import shortlist, spelling
 from cutjit.codegen.config import HOW_FIELDS, STEP_FIELDS, KernelConfig, as_config, unchecked_replace
-from cutjit.codegen.family import Shape
+from cutjit.codegen.family import Family, Shape
 from cutjit.codegen.legality import completions
 from cutjit.codegen.lowering import View
 from cutjit.errors import ConfigError
@@ -63,18 +63,19 @@ def combinations(values: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
 
 def _legal(config: KernelConfig, swept: Sequence[str], shape: Shape) -> Iterator[KernelConfig]:
     """Each family sweeps in the layouts that it reads, fused if it can be, through each view that fits."""
-    starts: dict[tuple[KernelConfig, View | None], dict[str, Any]] = {}
+    starts: dict[tuple[Family, KernelConfig, View | None], dict[str, Any]] = {}
     for resolved in shortlist.shortlist(config):
         view = resolved.view
         if not view or getattr(shape, view.unit_extent) == 1:
             given = view.lower(config) if view else config
             fixed = {name: getattr(given, name) for name in HOW_FIELDS if name not in STEP_FIELDS}
             steps = {name: getattr(resolved.requested, name) or getattr(config, name) for name in STEP_FIELDS}
-            starts[resolved.config.replace(**fixed), view] = steps
-    for (start, view), steps in starts.items():
+            starts[resolved.family, resolved.config.replace(**fixed), view] = steps
+    for (family, start, view), steps in starts.items():
         # What is legal for the other fields depends on these two.
         for each in completions(start, ("schedule", "tile_scheduler", *swept)):
-            yield unchecked_replace(view.lift(each.config) if view else each.config, **steps)
+            if each.family is family:
+                yield unchecked_replace(view.lift(each.config) if view else each.config, **steps)
 
 
 def every_value(config: KernelConfig, swept: Sequence[str], shape: Shape) -> list[KernelConfig]:
