@@ -156,7 +156,7 @@ def _linear_gelu_add(x: torch.Tensor, bias: torch.Tensor, c: torch.Tensor, w: to
 def torch_gelu(case: Case, probe: ProductProbe, is_compiled: bool) -> Contender:
     function = torch.compile(_linear_gelu_add, dynamic=False) if is_compiled else _linear_gelu_add
     x, weights = probe.operands
-    return peer(probe, partial(function, x, probe.keywords["bias"], probe.keywords["c"]), weights)
+    return peer(probe, partial(function, x, probe.keywords["bias"].to(x.dtype), probe.keywords["c"]), weights)
 
 
 def copy(case: Case, probe: Probe) -> Contender:
