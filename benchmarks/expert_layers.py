@@ -16,7 +16,7 @@ from benchmarks.suites import LayerCase
 from cutjit.codegen.spelling import shown
 from cutjit.deploy import timing
 from cutjit.deploy.layer_probe import LayerProbe
-from cutjit.deploy.probes import relaid
+from cutjit.deploy.probe_operands import relaid, stored_bytes
 
 Layer = Callable[..., torch.Tensor]
 """Takes a copy of its weights' tensors, and then the ids and the routing weights."""
@@ -36,8 +36,7 @@ def _contender(
     is_peer: bool = True,
 ) -> Contender:
     """Each call has a routing of its own, and a copy of the weights that has left the L2 since its last."""
-    stored_bytes = sum(each.data.nbytes + each.scales.nbytes for each in probe.weights)
-    read_bytes = sum(each.nbytes for each in weights) * probe.weight_bytes // stored_bytes
+    read_bytes = sum(each.nbytes for each in weights) * probe.weight_bytes // stored_bytes(probe.weights)
     copies = [
         weights,
         *([each.clone() for each in weights] for _ in range(1, timing.cold_copies(read_bytes))),
