@@ -1,12 +1,17 @@
 """What the gemv and portable families accept, refuse and choose."""
 
 import itertools
+import json
 import re
+import statistics
+from pathlib import Path
 
 import pytest
 
 import cutjit
+from benchmarks import suites
 from cutjit.codegen.gpus import ARCHS, GPUS
+from cutjit.runtime.schedule import selection
 
 W4A16 = {"op": "gemm", "a": "bfloat16", "b": "nvfp4"}
 FORMATS = [(fp4, other) for fp4 in ("nvfp4", "mxfp4") for other in (fp4, "float16", "bfloat16")]
@@ -65,6 +70,18 @@ def test_prepared_data_makes_gemv_default_to_the_tensor_cores():
 def test_the_chosen_tile_grows_with_m(gpu):
     chosen = [cutjit.select(**W4A16, m=m, n=8192, k=8192, gpu=gpu).config for m in (8, 4096)]
     assert chosen[0].tile[0] <= 16 and chosen[1].tile[0] >= 64
+
+
+def test_with_many_tokens_the_timed_tile_that_ranks_first_is_close_to_an_h100s_best():
+    slowdowns = []
+    lines = Path(suites.__file__).with_name("h100_mma_sync.jsonl").read_text().splitlines()
+    for line in map(json.loads, lines):
+        if (case := suites.Case(**line["case"])).b != "bfloat16":
+            times_us = {tuple(json.loads(config)["tile"]): us for config, us in line["us"].items()}
+            config = case.config.replace(schedule="mma_32", split_k=1)
+            tiles = [each.kernel.config.tile for each in selection.rank(config, case.shape, GPUS["H100-SXM"])]
+            slowdowns.append(next(filter(None, map(times_us.get, tiles))) / min(times_us.values()))
+    assert len(slowdowns) >= 36 and max(slowdowns) < 1.1 and statistics.geometric_mean(slowdowns) < 1.015
 
 
 @pytest.mark.parametrize("gpu", GPUS)

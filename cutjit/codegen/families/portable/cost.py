@@ -23,33 +23,36 @@ from cutjit.codegen.gpus import TARGETS, Gpu
 class Costs:
     """Fitted to timings on an H100 SXM by `python -m benchmarks.cost_fit`. Cycles are a scheduler's."""
 
-    fixed_us: float = 1.2
-    memory_slowdown: float = 1.14
-    memory_run_bytes: float = 22.2
+    fixed_us: float = 1.16
+    memory_slowdown: float = 1.17
+    memory_run_bytes: float = 8.16
     """What each run of a row that a block reads costs the memory besides its own bytes."""
-    nvfp4_word_cycles: float = 22.2
+    nvfp4_word_cycles: float = 23.3
     """For each 8 weights of a thread."""
-    mxfp4_word_cycles: float = 27.2
-    mma_cycles: float = 3.4
-    copy_cycles: float = 39.7
+    mxfp4_word_cycles: float = 26.6
+    mma_cycles: float = 7.22
+    """For 16 x 8 x 16, where the tensor cores are faster than `mma.sync` can drive them."""
+    read_cycles: float = 13.7
+    """For each 8 elements of A that a thread reads from shared memory."""
+    copy_cycles: float = 10.6
     """For each 8 elements of A that a thread stages; so too the next two."""
-    decode_cycles: float = 75.1
-    quantize_cycles: float = 87.2
-    sum_cycles: float = 15.3
-    """For each sum that a thread finishes."""
-    cluster_cycles: float = 559.0
-    slice_latency_cycles: float = 774.0
-    """What a lone warp waits in each slice, besides its instructions. Other warps fill the gaps."""
-    dependent_slowdown: float = 1.67
-    """A lone warp's cycles for each that it issues in."""
-    wave_cycles: float = 1620.0
+    decode_cycles: float = 36.4
+    quantize_cycles: float = 66.0
+    sum_cycles: float = 20.8
+    """For each sum that a thread holds, and passes on through shared memory."""
+    store_cycles: float = 26.8
+    """For each element of D that a thread finishes."""
+    cluster_cycles: float = 578.0
+    slice_latency_cycles: float = 1300.0
+    """The least that a slice takes, as only the next one's loads are in flight. Other warps fill the gaps."""
+    wave_cycles: float = 1590.0
     """Ending one wave of blocks and starting the next."""
 
 
 COSTS = Costs()
 
-# Beside MXFP4, which alone is quantised in the fitted timings.
-_NVFP4_QUANTIZE_SLOWDOWN = 2.57
+# Beyond `quantize_cycles`. Not fitted: the timings quantise only to MXFP4.
+_NVFP4_EXTRA_QUANTIZE_CYCLES = 137
 
 # A cluster stays within a group of about this many SMs.
 _GPC_SMS = 17
@@ -63,8 +66,10 @@ _CANDIDATES = (
     ("mma_32", (16, 128, 256), (1,)),
     ("mma_32", (16, 128, 512), (5,)),
     ("mma_32", (32, 64, 512), (1, 2)),
+    ("mma_32", (32, 128, 128), (1,)),
     ("mma_32", (64, 128, 256), (1, 2)),
     ("mma_32", (64, 128, 128), (1,)),
+    ("mma_32", (64, 256, 128), (1,)),
 )
 # With ids, a tile has one token.
 _CANDIDATES_FOR_IDS = (
@@ -83,23 +88,31 @@ def shortlist(config: KernelConfig) -> Iterable[Mapping[str, Any]]:
     ]
 
 
-def _slice_cycles(config: KernelConfig, plan: Plan, costs: Costs) -> tuple[float, float]:
-    """How long one warp's slice of K occupies a scheduler, and how long it takes a warp that is alone."""
+def _slice_cycles(config: KernelConfig, plan: Plan, costs: Costs) -> float:
+    """How long one warp's slice of K occupies a scheduler and its tensor core."""
     assert config.arch is not None
     is_nvfp4 = config.b == "nvfp4"
     words = plan.warp_rows / 2
-    mmas = words * plan.tile[0] / 8 * plan.planes
+    # Every warp of a team reads all its tokens, however few rows of B it multiplies them by.
+    read_octets = plan.tile[0] / 2 * plan.planes
+    mmas = read_octets * plan.warp_rows / 8
     if config.quantize_a:
-        octet_cycles = costs.quantize_cycles * (_NVFP4_QUANTIZE_SLOWDOWN if is_nvfp4 else 1)
+        octet_cycles = costs.quantize_cycles + _NVFP4_EXTRA_QUANTIZE_CYCLES * is_nvfp4
     else:
         octet_cycles = (
             costs.decode_cycles if config.a in FP4_FORMATS or plan.planes > 1 else costs.copy_cycles
         )
     word_cycles = costs.nvfp4_word_cycles if is_nvfp4 else costs.mxfp4_word_cycles
-    issued = words * word_cycles + mmas * costs.mma_cycles + plan.staged_octets * octet_cycles
-    multiplying = mmas * TARGETS[config.arch].mma_sync_cycles
-    alone = costs.slice_latency_cycles + max(costs.dependent_slowdown * issued, multiplying)
-    return max(issued, multiplying), alone
+    issued = words * word_cycles + read_octets * costs.read_cycles + plan.staged_octets * octet_cycles
+    multiplying = mmas * (TARGETS[config.arch].mma_sync_cycles or costs.mma_cycles)
+    return overlapped(issued, multiplying, sharpness=2)
+
+
+def _finish_cycles(plan: Plan, costs: Costs) -> float:
+    """A warp's work after its last slice. The teams and blocks that share a tile's K share its stores."""
+    sums = plan.tile[0] * plan.warp_rows / 32
+    stores = sums / (plan.teams * plan.split_k)
+    return sums * costs.sum_cycles + stores * costs.store_cycles + costs.cluster_cycles * (plan.split_k > 1)
 
 
 class Model:
@@ -113,9 +126,9 @@ class Model:
         self._fits = plan.smem_bytes <= gpu.smem_bytes
         self._blocks_per_sm = plan.blocks_per_sm
         self._scheduler_warps = plan.threads / warp.SCHEDULER_THREADS
-        self._slice_cycles, self._lone_slice_cycles = _slice_cycles(config, plan, costs)
-        sums = plan.tile[0] * plan.warp_rows / 32
-        self._finish_cycles = costs.sum_cycles * sums + costs.cluster_cycles * (plan.split_k > 1)
+        self._slice_cycles = _slice_cycles(config, plan, costs)
+        self._lone_slice_cycles = overlapped(self._slice_cycles, costs.slice_latency_cycles, sharpness=3)
+        self._finish_cycles = _finish_cycles(plan, costs)
         memory_slowdown = costs.memory_slowdown + costs.memory_run_bytes / (plan.tile[2] / 2)
         self._weight_us = memory_slowdown * warp.memory_us(FORMATS[config.b].element_bytes, gpu)
         self._usable_sms: float = gpu.sm_count
@@ -139,8 +152,8 @@ class Model:
 
         warp_cycles = (slices + math.ceil(slices)) / 2 * self._slice_cycles + self._finish_cycles
         issue_cycles = sm_blocks * self._scheduler_warps * warp_cycles
-        waiting_cycles = waves * math.ceil(slices) * self._lone_slice_cycles
+        waiting_cycles = waves * (math.ceil(slices) * self._lone_slice_cycles + self._finish_cycles)
         sm_cycles = overlapped(issue_cycles, waiting_cycles, sharpness=3) + (waves - 1) * costs.wave_cycles
 
         memory_us = shape.batch * min(shape.groups, shape.m) * shape.n * shape.k * self._weight_us
-        return costs.fixed_us + overlapped(sm_cycles / self._gpu.clock_ghz / 1e3, memory_us, sharpness=6)
+        return costs.fixed_us + overlapped(sm_cycles / self._gpu.clock_ghz / 1e3, memory_us, sharpness=4)
