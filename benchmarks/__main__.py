@@ -45,11 +45,20 @@ def _arguments() -> argparse.Namespace:
         metavar="FILE",
         help="plot the blind suites' lead of the --json file over M and N*K",
     )
+    add(
+        "--summary",
+        type=Path,
+        nargs="+",
+        metavar="FILE",
+        help="measure nothing: print the blind suites of these --json files as Markdown",
+    )
     add("--no-run", action="store_true", help="measure nothing: for --plot or --manifest, without a GPU")
     add("--manifest", type=Path, metavar="FILE", help="write the shapes as workloads, for prewarm or tune")
     add("--build-only", action="store_true", help="compile every contender's kernels in parallel, and stop")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="how many --build-only runs at once")
     arguments = parser.parse_args()
+    if arguments.summary and (arguments.suites or arguments.json or arguments.manifest):
+        parser.error("--summary only reads its files, so it takes no suite, --json or --manifest")
     suites = blind.all_suites(arguments.seed)
     arguments.suites = list(suites) if arguments.suites == ["all"] else arguments.suites or list(FP4_SUITES)
     if unknown := [suite for suite in arguments.suites if suite not in suites]:
@@ -68,7 +77,7 @@ def _arguments() -> argparse.Namespace:
     return arguments
 
 
-def _measure(cases: dict[str, list[AnyCase]], lineup: Lineup, json_path: Path | None) -> bool:
+def _measure(cases: dict[str, list[AnyCase]], lineup: Lineup, seed: int, json_path: Path | None) -> bool:
     worker = Worker()
     machine = worker.call("machine")
     print(", ".join(f"{name} {value}" for name, value in machine.items()))
@@ -81,7 +90,7 @@ def _measure(cases: dict[str, list[AnyCase]], lineup: Lineup, json_path: Path | 
                 result = Result(case, failure=f"{type(error).__name__}: {error}")
             results.setdefault(suite, []).append(result)
             if json_path:
-                report.write_json(json_path, machine, results)
+                report.write_json(json_path, {**machine, "seed": seed}, results)
         report.print_suite(suite, results[suite])
         sys.stdout.flush()
     worker.close()
@@ -90,6 +99,9 @@ def _measure(cases: dict[str, list[AnyCase]], lineup: Lineup, json_path: Path | 
 
 def main() -> int:
     arguments = _arguments()
+    if arguments.summary:
+        print(report.blind_summary(arguments.summary))
+        return 0
     lineup = Lineup(arguments.config, arguments.tune, tuple(name.lower() for name in arguments.skip))
     cases = [case for suite in arguments.cases.values() for case in suite]
     if arguments.manifest:
@@ -100,7 +112,7 @@ def main() -> int:
             print(f"FAILED {case.label}: {run.name}: {run.failure}")
         print(f"Built the contenders of {len(cases)} shapes; {len(failures)} failed.")
         return bool(failures)
-    passed = arguments.no_run or _measure(arguments.cases, lineup, arguments.json)
+    passed = arguments.no_run or _measure(arguments.cases, lineup, arguments.seed, arguments.json)
     if arguments.plot:
         report.plot_sweep(arguments.json, arguments.plot)
     if arguments.map:

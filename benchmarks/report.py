@@ -1,15 +1,21 @@
-"""Results as a table, as JSON and as a plot."""
+"""Results as a table, as JSON, as Markdown and as a plot."""
 
+import bisect
 import json
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks.blind import MIDDLE_ROWS
-from benchmarks.results import Result, mean_ratios
+from benchmarks.results import Lead, Result, mean_ratios
 from cutjit.cli.output import print_table
 
 FORMAT_VERSION = 1
+
+# The map's bands, each under its least value. Those of N x K hold about a third of a draw each.
+_ROW_BANDS = {1: "1 to 95", 96: "96 to 256", 257: "257 to 1,024", 1025: "over 1,024"}
+_WEIGHT_BANDS = {1: "under 12 million", 12_000_000: "12 to 48 million", 48_000_000: "48 million or more"}
 
 
 def _row(result: Result, names: Sequence[str]) -> list[str]:
@@ -54,12 +60,112 @@ def print_suite(suite: str, results: Sequence[Result]) -> None:
             print(f"FAILED {result.case.label}: {failure}")
 
 
-def write_json(path: Path, machine: Mapping[str, str], suites: Mapping[str, Sequence[Result]]) -> None:
+def write_json(path: Path, setting: Mapping[str, Any], suites: Mapping[str, Sequence[Result]]) -> None:
+    """`setting` is what all the results share: the GPU, the versions and the seed."""
     body = {
         suite: {"time_over_cutjit": mean_ratios(results), "shapes": [result.to_dict() for result in results]}
         for suite, results in suites.items()
     }
-    path.write_text(json.dumps({"version": FORMAT_VERSION, **machine, "suites": body}, indent=1) + "\n")
+    path.write_text(json.dumps({"version": FORMAT_VERSION, **setting, "suites": body}, indent=1) + "\n")
+
+
+def _read_blind(json_paths: Sequence[Path]) -> tuple[str, dict[str, list[Lead]]]:
+    """The GPU and seeds in words, and each blind suite's leads. A shape's last timing counts."""
+    gpus, seeds = set(), set()
+    suites: dict[str, dict[str, Lead]] = {}
+    for path in json_paths:
+        try:
+            report = json.loads(path.read_text())
+            if report["version"] != FORMAT_VERSION:
+                raise ValueError(f"its version is {report['version']}, not {FORMAT_VERSION}")
+            blind = {name: suite for name, suite in report["suites"].items() if name.startswith("blind")}
+            for name, suite in blind.items():
+                leads = map(Lead.of, suite["shapes"])
+                suites.setdefault(name, {}).update((lead.label, lead) for lead in leads)
+            gpus.add(report["gpu"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise SystemExit(f"{path} is not a file that --json wrote: {error!r}") from None
+        if not blind:
+            raise SystemExit(f"{path} has no blind suite.")
+        seeds.add(str(report.get("seed", "unknown")))
+    if len(gpus) > 1:
+        raise SystemExit(f"The files are from {' and '.join(sorted(gpus))}. Summarise each GPU's apart.")
+    setting = f"{gpus.pop()}, seed{'s' * (len(seeds) > 1)} {', '.join(sorted(seeds))}"
+    return setting, {name: list(leads.values()) for name, leads in suites.items()}
+
+
+def _markdown_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    head, *body = (f"| {' | '.join(cells)} |" for cells in (headers, *rows))
+    return "\n".join([head, "|---" * len(headers) + "|", *body])
+
+
+def _mean_cell(leads: Sequence[Lead]) -> str:
+    if not leads:
+        return "-"
+    mean = statistics.geometric_mean(lead.ratio for lead in leads)
+    return f"**{mean:.3f}** ({len(leads)})" if mean < 1 else f"{mean:.3f} ({len(leads)})"
+
+
+def _headline(suite: str, leads: Sequence[Lead]) -> list[str]:
+    known = [lead for lead in leads if lead.is_known]
+    worst = min(known, key=lambda lead: lead.ratio, default=None)
+    return [
+        f"`{suite}`",
+        _mean_cell([lead for lead in known if lead.m in MIDDLE_ROWS]),
+        _mean_cell(known),
+        f"{worst.ratio:.3f} at {worst.label}" if worst else "-",
+        str(sum(lead.ratio < 1 for lead in known)),
+        str(len(leads) - len(known)),
+    ]
+
+
+def _band(bands: Mapping[int, str], value: int) -> str:
+    return list(bands.values())[bisect.bisect(list(bands), value) - 1]
+
+
+def _map_table(leads: Sequence[Lead]) -> str:
+    cells: dict[str, dict[str, list[Lead]]] = {
+        weights: {rows: [] for rows in _ROW_BANDS.values()} for weights in _WEIGHT_BANDS.values()
+    }
+    for lead in leads:
+        cells[_band(_WEIGHT_BANDS, lead.weight_elements)][_band(_ROW_BANDS, lead.m)].append(lead)
+    return _markdown_table(
+        ["N·K", *(f"M {rows}" for rows in _ROW_BANDS.values())],
+        ([weights, *map(_mean_cell, by_rows.values())] for weights, by_rows in cells.items()),
+    )
+
+
+def _suite_paragraphs(leads: Sequence[Lead]) -> Iterable[str]:
+    known = [lead for lead in leads if lead.is_known]
+    yield _map_table(known)
+    if lost := sorted((lead for lead in known if lead.ratio < 1), key=lambda lead: lead.ratio):
+        yield _markdown_table(
+            ["Lost shape", "cutjit, µs", "Best peer, µs", "Lead"],
+            (
+                [lead.label, f"{lead.ours_us:.2f}", f"{lead.peer_us:.2f}", f"{lead.ratio:.3f}"]
+                for lead in lost
+            ),
+        )
+    for lead in leads:
+        if not lead.is_known:
+            cause = "a peer failed, or none ran" if lead.ours_us else "cutjit has no time"
+            yield f"{lead.label} is left out: {cause}."
+
+
+def blind_summary(json_paths: Sequence[Path]) -> str:
+    """The blind suites of JSON reports as Markdown: their means, then each one's map and losses."""
+    setting, suites = _read_blind(json_paths)
+    middle = f"M {MIDDLE_ROWS[0]} to {MIDDLE_ROWS[-1]:,}"
+    paragraphs = [
+        f"Best peer / cutjit on {setting}: geometric means, with the number of shapes in brackets.",
+        _markdown_table(
+            ["Suite", middle, "All M", "Worst shape", "Lost", "Left out"],
+            (_headline(suite, leads) for suite, leads in suites.items()),
+        ),
+    ]
+    for suite, leads in suites.items():
+        paragraphs += [f"### `{suite}`", *_suite_paragraphs(leads)]
+    return "\n\n".join(paragraphs)
 
 
 def plot_sweep(json_path: Path, path: Path) -> None:

@@ -1,7 +1,7 @@
 """What is asked for and what comes back, and the ratios that follow from it."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -69,6 +69,34 @@ class Result:
             "runs": [asdict(run) for run in self.runs],
             "failure": self.failure,
         }
+
+
+@dataclass(frozen=True)
+class Lead:
+    """cutjit beside the best peer on one shape. A time is None if it failed, or if any peer did."""
+
+    label: str
+    m: int
+    weight_elements: int
+    ours_us: float | None
+    peer_us: float | None
+
+    @staticmethod
+    def of(shape: Mapping[str, Any]) -> "Lead":
+        """Reads what `Result.to_dict` gives."""
+        size, times_us = shape["workload"], shape["times_us"]
+        return Lead(
+            shape["shape"], size["m"], size["n"] * size["k"], times_us.get("cutjit"), times_us["best peer"]
+        )
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self.ours_us and self.peer_us)
+
+    @property
+    def ratio(self) -> float:
+        assert self.ours_us and self.peer_us
+        return self.peer_us / self.ours_us
 
 
 def mean_ratios(results: Sequence[Result]) -> dict[str, float]:
