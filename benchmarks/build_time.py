@@ -29,12 +29,23 @@ _PROCESSES: list[Kernels] = [
 ]
 
 _BUILD = """
-import json, os, sys, time
+import contextlib, json, os, pathlib, sys, time
 from cutjit import get_kernel
+
+def cpu_seconds():
+    # os.times leaves out a child that is still alive, as the build worker is, and all that it has waited for.
+    ticks = 0
+    for stat in pathlib.Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            fields = stat.read_bytes().rpartition(b")")[2].split()
+            if fields and int(fields[1]) == os.getpid():
+                ticks += sum(map(int, fields[11:15]))
+    return sum(os.times()[:4]) + ticks / os.sysconf("SC_CLK_TCK")
+
 for fields in json.loads(sys.argv[1]):
-    started, cpu = time.perf_counter(), sum(os.times()[:4])
+    cpu, started = cpu_seconds(), time.perf_counter()
     get_kernel(**fields).build()
-    print(time.perf_counter() - started, sum(os.times()[:4]) - cpu)
+    print(time.perf_counter() - started, cpu_seconds() - cpu)
 """
 
 

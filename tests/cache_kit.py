@@ -113,6 +113,21 @@ def wait_until(condition):
         time.sleep(0.02)
 
 
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def stalling_nvcc(tmp_path, first=":"):
+    """A CUDA_HOME whose nvcc hangs, and a function that waits for it to do so and gives its process id."""
+    note = tmp_path / "stalled"
+    stall = f"echo $$ > {note}.new; mv {note}.new {note}; exec sleep 600"
+    home = wrap_nvcc(tmp_path / "cuda", f"{first}; {stall}")
+    return home, lambda: wait_until(note.exists) or int(note.read_text())
+
+
 def command(capsys, *arguments):
     """Runs the command line in this process, and gives its status, stdout and stderr."""
     from cutjit.cli import main

@@ -1,6 +1,6 @@
 """Keys, the toolchain, the one `load_inline` call, and the places where built kernels are kept."""
 
-from cutjit.cache.build.compiler import stop_builds
+from cutjit.cache.build.build_worker.client import stop_builds
 from cutjit.cache.build.export import write_project
 from cutjit.cache.bundle import Bundle, DamagedBundleError, bundles
 from cutjit.cache.bundle_writer import check_bundle_target, write_bundle

@@ -18,11 +18,13 @@ from cache_kit import (
     command,
     finish,
     flip,
+    is_running,
     make_read_only,
     obey_permissions,
     own_cache,
     put,
     run,
+    stalling_nvcc,
     stand_in,
     start,
     truncate,
@@ -62,20 +64,6 @@ def instant_compiler(built, monkeypatch):
 
     monkeypatch.setattr(compiler, "run", compile_at_once)
     return calls
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
-
-
-def stalling_nvcc(tmp_path):
-    """A CUDA_HOME whose nvcc hangs, and a function that waits for it to do so and gives its process id."""
-    note = tmp_path / "stalled"
-    home = wrap_nvcc(tmp_path / "cuda", f"echo $$ > {note}.new; mv {note}.new {note}; exec sleep 600")
-    return home, lambda: wait_until(note.exists) or int(note.read_text())
 
 
 def test_a_library_needs_no_torch_exports_only_its_interface_and_can_be_inspected(built):

@@ -1,21 +1,18 @@
-"""Compiles a recipe in a private folder, through `load_inline` in a child process."""
+"""Compiles a recipe in a private folder, through `load_inline` in the build worker."""
 
-import contextlib
 import errno
 import json
 import os
 import re
 import shlex
 import shutil
-import signal
-import subprocess
-import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from cutjit import settings
 from cutjit.cache.build import diagnosis, export
+from cutjit.cache.build.build_worker import client, inline
 from cutjit.cache.recipe import Recipe
 from cutjit.cache.storage import entry, files
 from cutjit.cache.tools import cutlass, flags, toolchain
@@ -28,8 +25,6 @@ _LINKS = ".links"
 _TORCH_LIBRARIES = ("c10", "c10_cuda", "torch", "torch_cpu", "torch_cuda", "torch_python")
 
 _NEARLY_FULL_BYTES = 16 * 2**20
-
-_running: set[int] = set()
 
 
 @dataclass(frozen=True)
@@ -88,8 +83,6 @@ def _job(recipe: Recipe, tools: toolchain.Toolchain) -> bytes:
         "build_directory": _HERE,
     }
     job = {
-        "parent": os.getpid(),
-        "python_path": [str(Path(path).absolute()) for path in sys.path],
         "libraries": f"{_LINKS}/lib",
         "cudart": str(tools.toolkit.cudart),
         "arguments": arguments,
@@ -112,18 +105,6 @@ def _local_log(output: bytes, folder: Path) -> str:
     return log.replace("build/toolkit/../", f"{(folder / 'build/toolkit').resolve().parent}/")
 
 
-def _stop(pid: int) -> None:
-    # ninja passes this signal on to the compilers, which it keeps in process groups of their own.
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(pid, signal.SIGTERM)
-
-
-def stop_builds() -> None:
-    """Ends this process's running builds, each of which then raises `CompileError` in its thread."""
-    for pid in _running.copy():
-        _stop(pid)
-
-
 def run(recipe: Recipe, tools: toolchain.Toolchain, folder: Path) -> Outcome:
     """Builds in the empty `folder`. Raises `OSError` if the folder, and not the recipe, is at fault."""
     if os.statvfs(folder).f_flag & os.ST_NOEXEC:
@@ -131,30 +112,13 @@ def run(recipe: Recipe, tools: toolchain.Toolchain, folder: Path) -> Outcome:
     started = time.monotonic()
     job = _job(recipe, tools)
     _furnish(folder, recipe, tools)
-    with subprocess.Popen(
-        [tools.python, "-P", "-X", "utf8", Path(__file__).with_name("build_process.py")],
-        cwd=folder,
-        env=_environment(tools),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        start_new_session=True,
-    ) as child:
-        _running.add(child.pid)
-        try:
-            output, _ = child.communicate(job)
-        except BaseException:
-            _stop(child.pid)
-            raise
-        finally:
-            _running.discard(child.pid)
+    files.write_files(folder, {inline.JOB_FILE: job})
+    succeeded, output = client.build_in(folder, tools.python, _environment(tools))
     seconds = time.monotonic() - started
-    if child.returncode == 0:
+    if succeeded:
         return Outcome((folder / entry.LIBRARY).read_bytes(), _portable_log(output, tools), seconds)
     log = _local_log(output, folder)
     # Tools that run out of space do not all say so: some write half a file, on which the next one chokes.
     if diagnosis.is_disk_full(log) or shutil.disk_usage(folder).free < _NEARLY_FULL_BYTES:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    if child.returncode < 0:
-        log += f"load_inline: error: the build ended on signal {-child.returncode}\n"
     return Outcome(None, log, seconds)

@@ -1,57 +1,18 @@
-"""The one call of `load_inline`: a script that `compiler` runs in a build's folder, with a job on stdin.
-
-A process of its own keeps torch's reading of the environment and its memory of earlier builds away from the
-caller. Nothing of cutjit is imported here.
-"""
+"""The one call of `load_inline`, with as little of torch as it needs."""
 
 import contextlib
 import ctypes
-import gc
 import importlib
 import importlib.util
 import json
-import os
-import shutil
-import signal
 import sys
-import threading
-import time
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-_DYING_SECONDS = 5
+JOB_FILE = "job.json"
 
-
-def _kill_the_rest_of_the_session() -> None:
-    """ninja ends its compilers unless it dies first, as when it prints to a parent that has gone."""
-    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):  # noqa: PTH208
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            if pid != os.getpid() and os.getsid(pid) == os.getpid():
-                os.killpg(os.getpgid(pid), signal.SIGTERM)
-
-
-def _stop_with(parent: int) -> None:
-    """Ends the compilers, and their gigabytes, on SIGTERM or if the process that wanted the kernel dies."""
-    folder = os.getcwd()  # noqa: PTH109
-
-    def stop(*_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        os.killpg(0, signal.SIGTERM)
-        with contextlib.suppress(ChildProcessError):
-            os.wait()
-        _kill_the_rest_of_the_session()
-        if os.getppid() != parent:
-            shutil.rmtree(folder, ignore_errors=True)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTERM)
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os.killpg(0, signal.SIGTERM)
-
-    signal.signal(signal.SIGTERM, stop)
-    threading.Thread(target=watch, daemon=True).start()
+_EXTENSION = "torch.utils.cpp_extension"
 
 
 def _outline_torch() -> None:
@@ -80,8 +41,15 @@ def _outline_torch() -> None:
     outline("setuptools.command.build_ext", build_ext=object)
 
 
+def warm_up() -> None:
+    """Imports what every build needs. If that fails, each build tries again and has the fault in its log."""
+    with contextlib.suppress(Exception):
+        _outline_torch()
+        importlib.import_module(_EXTENSION)
+
+
 def _build(job: dict[str, Any]) -> None:
-    extension: Any = importlib.import_module("torch.utils.cpp_extension")
+    extension: Any = importlib.import_module(_EXTENSION)
     # No kernel uses torch's or Python's files, whose paths load_inline would put in commands half quoted.
     extension.TORCH_LIB_PATH = job["libraries"]
     extension.include_paths = lambda *_, **__: []
@@ -95,7 +63,6 @@ def _build(job: dict[str, Any]) -> None:
 
 def _build_with_least_of_torch(job: dict[str, Any]) -> None:
     try:
-        _outline_torch()
         _build(job)
     except (ImportError, AttributeError, TypeError):
         print("load_inline needs more of this torch than its outline: importing all of it", flush=True)
@@ -104,22 +71,11 @@ def _build_with_least_of_torch(job: dict[str, Any]) -> None:
         _build(job)
 
 
-def main() -> None:
-    gc.disable()
-    job = json.load(sys.stdin)
-    _stop_with(job["parent"])
-    sys.path[:] = job["python_path"]
+def build_here() -> int:
+    """Does the `JOB_FILE` of the current folder, in a fork of a warm process, and gives the exit status."""
     try:
-        _build_with_least_of_torch(job)
+        _build_with_least_of_torch(json.loads(Path(JOB_FILE).read_bytes()))
     except Exception as error:
-        _kill_the_rest_of_the_session()
-        try:
-            print(f"load_inline: {type(error).__name__}: {error}", flush=True)
-        except BrokenPipeError:
-            threading.Event().wait(_DYING_SECONDS)  # For the parent to be gone, and the folder removed.
-        os._exit(1)
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    main()
+        print(f"load_inline: {type(error).__name__}: {error}", flush=True)
+        return 1
+    return 0
