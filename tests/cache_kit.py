@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+from tiny_kernel import tiny
 
 import cutjit
 from cutjit import cache
@@ -42,6 +43,18 @@ def put(built):
     return store.local().publish(built.key, built.read(), replace=True)
 
 
+def fill(count):
+    """Entries 0, 1, ..., last used in that order, long ago."""
+    entries = [put(stand_in(tiny(number))) for number in range(count)]
+    for number, built in enumerate(entries):
+        os.utime(built.directory, (1000 + number, 1000 + number))
+    return entries
+
+
+def answers():
+    return sorted(built.config["answer"] for built in store.local().entries())
+
+
 def flip(path, position=None):
     data = bytearray(path.read_bytes())
     data[len(data) // 2 if position is None else position] ^= 1
@@ -50,6 +63,11 @@ def flip(path, position=None):
 
 def truncate(path):
     os.truncate(path, path.stat().st_size // 2)
+
+
+def make_a_pipe(path):
+    path.unlink()
+    os.mkfifo(path)
 
 
 def script(path, body):
