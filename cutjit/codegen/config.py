@@ -72,6 +72,9 @@ class KernelConfig:
     the values go together is checked when the config is resolved.
     """
 
+    # The hash has a slot, so that `__dict__` holds the fields and nothing else.
+    __slots__ = ("__dict__", "__weakref__", "_hash")
+
     op: str | None = None
     a: str | None = None
     b: str | None = None
@@ -138,10 +141,18 @@ class KernelConfig:
         return self.a_layout == "indexed" or self.grouping == "ids"
 
     def __hash__(self) -> int:
-        return hash(tuple(self.__dict__.values()))
+        try:
+            return self._hash  # type: ignore[attr-defined, no-any-return]
+        except AttributeError:
+            object.__setattr__(self, "_hash", value := hash(tuple(self.__dict__.values())))
+            return value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, KernelConfig) and self.__dict__ == other.__dict__
+        return self is other or (isinstance(other, KernelConfig) and self.__dict__ == other.__dict__)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the hash, as those of strings differ between processes."""
+        return self.__dict__
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self.__dict__.update(dict.fromkeys(FIELDS), **state)

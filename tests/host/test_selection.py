@@ -51,6 +51,17 @@ def test_spellings_of_one_config_give_one_kernel():
     assert cutjit.get_kernel(W4A16, nvcc_flags="-lineinfo").key != kernel.key
 
 
+def test_a_config_that_was_hashed_leaves_its_hash_behind():
+    config = cutjit.KernelConfig(op="gemm")
+    assert config.replace() in {config}
+    assert config.replace(stages=3) in {cutjit.KernelConfig(op="gemm", stages=3)}
+    program = (
+        "import pickle, sys, cutjit; config = pickle.load(sys.stdin.buffer); "
+        "assert config in {cutjit.KernelConfig(**config.to_dict())}"
+    )
+    subprocess.run([sys.executable, "-c", program], input=pickle.dumps(config), check=True)
+
+
 def test_configs_lists_distinct_completions_with_the_default_first():
     listed = cutjit.configs(W4A16)
     assert listed[0] == cutjit.get_kernel(W4A16).config and len(set(listed)) == len(listed) > 10

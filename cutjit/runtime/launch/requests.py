@@ -46,6 +46,8 @@ class Request(NamedTuple):
 
 def config_key(config: Any) -> Hashable:
     """Stands for a call's `config` among the plans, and is cheap to make and to hash."""
+    if type(config) is KernelConfig:
+        return config
     if config is None or isinstance(config, Kernel):
         return config and config.config_json
     return repr(config) if type(config) is dict else as_config(config)
