@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from types import EllipsisType
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -65,6 +65,8 @@ class BlockScaled:
     shares_scales = False
     shares_scale_padding = False
     is_copy = False
+    # `signatures` keeps here what it last read of the tensors, after a test of whether that still holds.
+    last_read = cast("tuple[Callable[..., bool] | None, str]", (None, ""))
 
     def __init__(
         self,

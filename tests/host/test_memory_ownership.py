@@ -1,7 +1,10 @@
 """What cutjit returns has memory of its own, and a write changes exactly what it names."""
 
+import copy
+import pickle
 import subprocess
 import sys
+import weakref
 
 import pytest
 import reference
@@ -117,7 +120,8 @@ def test_tensors_that_were_given_other_memory_are_read_as_they_now_are(gpu, chan
     x, old = random_tensor("bfloat16", 4, 64), random_operand("nvfp4", 16, 64)
     data, scales, factor = old.data, old.scales.view(torch.float8_e4m3fn), torch.ones(1, device=old.device)
     w = cutjit.BlockScaled(data, scales, "nvfp4", global_scale=factor)
-    assert_product(cutjit.gemm(x, w), x, old)
+    for _ in range(3):
+        assert_product(cutjit.gemm(x, w), x, old)
     new = random_operand("nvfp4", 32, 64, global_scale=random_tensor("float32", 32))
     new = {"strides": new[::2], "rows": new, "global scale": new[:16]}[change]
     data.data, scales.data, factor.data = new.data, new.scales.view(scales.dtype), new.global_scale
@@ -131,11 +135,69 @@ def test_tensors_that_no_longer_fit_are_refused(gpu, part, message):
     x, old = random_tensor("bfloat16", 4, 64), random_operand("nvfp4", 16, 64)
     given = [old.data, old.scales.view(torch.float8_e4m3fn), torch.ones((), device=old.device)]
     w = cutjit.BlockScaled(*given[:2], "nvfp4", global_scale=given[2])
-    cutjit.gemm(x, w)
+    for _ in range(3):
+        cutjit.gemm(x, w)
     given[part].data = given[part].half() if part else given[part][:8]
     for use in (lambda: cutjit.gemm(x, w), w.dequantize):
         with pytest.raises(OperandError, match=message):
             use()
+
+
+CHANGES = {
+    "resize_": lambda t: t.resize_(len(t) // 2, *t.shape[1:]),
+    "set_": lambda t: t.set_(torch.cat([t, t])[::2]),
+    "as_strided_": lambda t: t.as_strided_(t.shape, (0, *t.stride()[1:])),
+    "unsqueeze_": lambda t: t.unsqueeze_(0),
+    "transpose_": lambda t: t.unsqueeze_(0).transpose_(0, 1),
+    "dtype": lambda t: setattr(t, "data", t.view(torch.int8 if t.itemsize == 1 else torch.int32)),
+    "address": lambda t: setattr(t, "data", torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape)),
+    "sign": lambda t: setattr(t, "data", torch._neg_view(t)),
+    "device": lambda t: torch.utils.swap_tensors(t, torch.empty_like(t, device="meta")),
+}
+
+
+def outcome(x, w):
+    try:
+        return cutjit.gemm(x, w).tolist()
+    except OperandError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("part", range(3))
+def test_weights_that_were_much_used_and_then_changed_act_as_unused_ones_do(gpu, part, change, mode):
+    with mode():
+        x, old = random_tensor("bfloat16", 4, 64), random_operand("nvfp4", 16, 64)
+        given = [old.data.clone(), old.scales.clone(), torch.rand(16, device=old.device) + 1]
+        used, unused = (cutjit.BlockScaled(*given[:2], "nvfp4", global_scale=given[2]) for _ in range(2))
+        for _ in range(3):
+            cutjit.gemm(x, used)
+        CHANGES[change](given[part])
+        assert outcome(x, used) == outcome(x, unused)
+
+
+def test_weights_that_were_much_used_can_be_copied_and_keep_no_memory_that_was_replaced(gpu):
+    x, w = random_tensor("bfloat16", 4, 64), random_operand("nvfp4", 16, 64)
+    for _ in range(3):
+        cutjit.gemm(x, w)
+    for other in (copy.copy(w), copy.deepcopy(w), pickle.loads(pickle.dumps(w))):
+        assert_product(cutjit.gemm(x, other), x, w)
+    data = w.data.clone()
+    w = w.with_tensors(data, w.scales, w.global_scale)
+    for _ in range(3):
+        cutjit.gemm(x, w)
+    memory = weakref.ref(data.untyped_storage())
+    data.data = data.clone()
+    assert memory() is None
+
+
+@pytest.mark.parametrize("strides", [(64, 1), (3, 1), (1, 1)], ids=str)
+def test_a_stride_that_leads_to_no_element_changes_no_result(gpu, strides):
+    w = random_operand("nvfp4", 64, 64)
+    for own in (strides, (64, 1), (3, 1), (0, 1)):
+        x, out = (random_tensor("bfloat16", 64).as_strided((1, 64), own) for _ in range(2))
+        assert_product(cutjit.gemm(x, w, out=out), x, w)
 
 
 @pytest.mark.parametrize("value", [0.0, -1.0, float("inf"), float("nan"), 1e300, 1e-60])

@@ -4,11 +4,13 @@ This runs at every call, so it asks torch for as little as it can, and checks no
 signature that has no plan yet go through the full checks.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 
 from cutjit.codegen.operands import UP
 from cutjit.errors import OperandError
@@ -47,26 +49,52 @@ def slots(named: Mapping[str, Any]) -> dict[str, int]:
     return _SLOTS | {name: len(_UNUSED) + 2 * number for number, name in enumerate(others)}
 
 
+_as_text = functools.lru_cache(maxsize=4096)(repr)
+
+
+def _form_of(matrix: BlockScaled, tensors: tuple[Any, ...]) -> str:
+    """All of its signature but the addresses. It is text, because a string keeps its hash.
+
+    A matrix that is read again keeps the text, with one of torch.compile's guards. That tells in a single
+    call whether each tensor still has its shape, strides, dtype, device and sign.
+    """
+    data, scales, factor = matrix.held
+    kind = None
+    if not isinstance(factor, float):
+        kind = factor.shape, factor.stride(), factor.dtype, factor.device, factor.is_neg()
+    form = _as_text((
+        matrix.format, matrix.data_layout, matrix.scale_layout, kind,
+        data.shape, data.stride(), data.dtype, data.device,
+        scales.shape, scales.stride(), scales.dtype, scales.device,
+    ))  # fmt: skip
+    guard = None
+    if matrix.last_read[1]:  # Most activations are read only once, and a guard would be wasted on them.
+        guard = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    object.__setattr__(matrix, "last_read", (guard, form))
+    return form
+
+
 def _read(value: Any, arguments: Arguments, slot: int) -> object:
-    if not isinstance(value, BlockScaled):
+    # `isinstance` is slow to say no.
+    if type(value) is Tensor or not isinstance(value, BlockScaled):
         address = arguments[slot] = value.data_ptr()
+        # Contiguous tensors of one shape differ at most in strides that lead to no element.
         return (
-            value.shape, value.stride(), value.dtype, value.get_device(),
+            value.shape, value.is_contiguous() or value.stride(), value.dtype, value.get_device(),
             value.requires_grad, value.is_neg(), address & _LOW_BITS,
         )  # fmt: skip
-    data, scales, factor = value.held
+    tensors: tuple[Any, ...] = value.held
+    data, scales, factor = tensors
     data_address = arguments[slot] = data.data_ptr()
     scales_address = arguments[slot + 1] = scales.data_ptr()
-    if isinstance(factor, float):
-        arguments[slot + 3], kind = factor, None
+    if type(factor) is not Tensor and isinstance(factor, float):
+        arguments[slot + 3], tensors = factor, (data, scales)
     else:
         arguments[slot + 2] = factor.data_ptr()
-        kind = factor.shape, factor.stride(), factor.dtype, factor.get_device(), factor.is_neg()
-    return (
-        value.format, value.data_layout, value.scale_layout, kind,
-        data.shape, data.stride(), data.dtype, data.get_device(), data_address & _LOW_BITS,
-        scales.shape, scales.stride(), scales.dtype, scales.get_device(), scales_address & _LOW_BITS,
-    )  # fmt: skip
+    guard, form = value.last_read
+    if not (guard and guard(*tensors)):
+        form = _form_of(value, tensors)
+    return form, data_address & _LOW_BITS, scales_address & _LOW_BITS
 
 
 def _read_number(name: str, value: Any, arguments: Arguments, slot: int) -> object:
