@@ -86,9 +86,10 @@ class Plan(_Product):
                 if low < arguments[slot] - address < high:
                     overlap.check_pair((address, self._out), (arguments[slot], footprint))
             note_writes((out,))
-        if self._launch:
-            packer = self._packers[0]
-            self._launch(packer.pack(*packer.pick(arguments + packer.layouts)))
+        if launch := self._launch:
+            layouts, pick, pack = self._packers[0]
+            arguments += layouts
+            launch(pack(*pick(arguments)))
         elif self._run:
             self._run([_values(a, b, result, named)])
         return result

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, overload
 
 import torch
@@ -27,9 +27,9 @@ Given = Factor | None
 Operands = Mapping[str, Any] | None
 """Those that the epilogue names with an index."""
 
-_SEQUENCES = (tuple, list)
-_MAY_BE_PACKED = frozenset((BlockScaled, *_SEQUENCES))
-_RUNS = {
+_SEQUENCES = frozenset((tuple, list))
+_MAY_BE_PACKED = _SEQUENCES | {BlockScaled}
+_RUNS: dict[str | None, Callable[..., Any]] = {
     op: run_grouped if each.groupings else plans.run
     for op, each in OPERATIONS.items()
     if each.multiplies and not each.is_layer
@@ -48,8 +48,13 @@ def _into_packed(request: Request, a: Any, b: Any, out: Any, named: Any) -> Any:
     return overwriting.copy_into(out, computed)
 
 
-def _operate(fields: tuple[Any, ...], a: Any, b: Any, out: Any, operands: Any, named: Any) -> Any:
-    """`fields` are a `Request`'s, as a plain tuple is several times quicker to make."""
+def _operate(
+    fields: tuple[Any, ...], a: Any, b: Any, out: Any, operands: Any, named: Any, name: Hashable = None
+) -> Any:
+    """`fields` are a `Request`'s, as a plain tuple is several times quicker to make.
+
+    `name` stands for them among the plans, if the caller has one that is quicker to hash.
+    """
     if operands is not None:
         named = programs.with_operands(named, operands)
     if type(b) in _SEQUENCES and type(a) not in _SEQUENCES:
@@ -58,17 +63,17 @@ def _operate(fields: tuple[Any, ...], a: Any, b: Any, out: Any, operands: Any, n
         return _into_packed(Request(*fields), a, b, out, named)
     if is_compiling():
         return operators.traced(Request(*fields), a, b, out, named)
-    name, config = fields, fields[4]
-    if config is not None:
-        name = config_key(config), fields[:4], fields[5:]
+    if name is None:
+        name = fields if fields[4] is None else (config_key(fields[4]), fields[:4], fields[5:])
     return _RUNS[fields[0]](name, fields, a, b, out, named)
 
 
 def call_kernel(kernel: Kernel, a: Any, b: Any, out: Any, named: dict[str, Any]) -> Any:
     """`Kernel.__call__`."""
-    op = str(kernel.config.op)
+    op = kernel.config.op
     if op in _RUNS:
-        return _operate((op, None, None, None, kernel), a, b, out, named.pop("operands", None), named)
+        operands = named.pop("operands", None) if named else None
+        return _operate((op, None, None, None, kernel), a, b, out, operands, named, kernel.config_json)
     if kernel.config.operation.is_step:
         raise OperandError(
             "This kernel is only a step of a call: of cutjit.moe, or of a product with fusion='separate' or "
