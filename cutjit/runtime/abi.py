@@ -45,8 +45,8 @@ class Problem(NamedTuple):
     sm_count: int = 0
 
     def pack(self) -> bytes:
-        strides = (stride for pair in (*self.a, *self.b, self.d) for stride in pair)
-        return PROBLEM.pack(*self[:4], *strides, self.sm_count)
+        m, n, k, batch, a, b, d, sm_count = self
+        return PROBLEM.pack(m, n, k, batch, *a[0], *a[1], *a[2], *b[0], *b[1], *b[2], *d, sm_count)
 
 
 class Arguments(NamedTuple):

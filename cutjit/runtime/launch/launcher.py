@@ -18,7 +18,7 @@ class Launcher:
         self._config = resolved.requested
         self._device = device
         self._launch = library.launch
-        self._problems = b"".join(problem._replace(sm_count=sm_count).pack() for problem in problems)
+        self._problems = b"".join([problem._replace(sm_count=sm_count).pack() for problem in problems])
         self._count = len(problems)
         self._workspace_bytes = library.workspace_bytes(self._problems, self._count)
         # What torch.cuda's public functions wrap, at a tenth of their cost. A CPU build of torch has none.

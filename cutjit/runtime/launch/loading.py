@@ -8,10 +8,11 @@ from cutjit import settings
 from cutjit.codegen.config import HOW_FIELDS
 from cutjit.codegen.gpus import Gpu
 from cutjit.errors import CacheMissError, OperandError
-from cutjit.runtime import builds, record
+from cutjit.runtime import builds, libraries, record
 from cutjit.runtime.schedule import fallback, selection, winners
 from cutjit.runtime.schedule.calls import Call
 from cutjit.runtime.schedule.options import Schedule
+from cutjit.runtime.schedule.steps import Launch
 
 _log = logging.getLogger("cutjit")
 
@@ -30,6 +31,8 @@ def _record(chosen: Schedule, gpu: Gpu) -> None:
 
 def or_present(chosen: Schedule, call: Call, gpu: Gpu) -> Schedule:
     """The call's schedule, loaded; or, if that lacks a library and the task allows, one that lacks none."""
+    if all(libraries.is_loaded(step.kernel) for step in chosen.steps if isinstance(step, Launch)):
+        return chosen
     try:
         builds.load_all(chosen.builds)
     except CacheMissError:

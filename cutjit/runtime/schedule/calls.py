@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cutjit.codegen.config import HOW_FIELDS, KernelConfig, unchecked_replace
@@ -86,8 +85,7 @@ class Placement(NamedTuple):
     has_tiled_vectors: bool
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     task: Task
     shape: Shape
     """A list has its groups' total rows, and their median N and K."""
@@ -106,7 +104,7 @@ class Call:
     def shapes(self) -> tuple[Shape, ...]:
         return self.listed or (self.shape,)
 
-    @functools.cached_property
+    @property
     def placement(self) -> Placement:
         has_n, shapes = self.task.stored.operation.has_n, self.shapes
         alignments = self._dense_alignments() if self.alignments is None else self.alignments
@@ -141,13 +139,26 @@ class Call:
             if element and rows * shape.batch * shape.groups > 1
         }
 
-    def as_if_dense(self) -> Call:
-        """The call that a workload of these extents describes."""
-        return self if self.alignments is None else Call(self.task, self.shape, self.listed)
+    @property
+    def dense_placement(self) -> Placement:
+        """That of the call which a workload of these extents describes."""
+        stored, shape = self.task.stored, self.shape
+        if self.alignments is None:
+            return self.placement
+        if self.listed:
+            return Call(self.task, shape, self.listed).placement
+        # Unless M is the length of a row, all that counts is whether there are several.
+        m = shape.m if stored.a_layout == "column_major" or not stored.operation.has_n else min(shape.m, 2)
+        return _dense_placement(stored, m, shape.n, shape.k, shape.batch, shape.groups)
 
     def folded(self) -> Call:
         shape = Shape(self.shape.m * self.shape.batch, self.shape.n, self.shape.k)
-        return replace(self, shape=shape, can_fold=False)
+        return self._replace(shape=shape, can_fold=False)
+
+
+@functools.lru_cache(maxsize=1024)
+def _dense_placement(stored: KernelConfig, *extents: int) -> Placement:
+    return Call(Task(stored), Shape(*extents)).placement
 
 
 def is_foldable(stored: KernelConfig) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from cutjit.codegen import shortlist
@@ -140,25 +140,34 @@ def shortlisted(config: KernelConfig, stored: KernelConfig, gpu: Gpu) -> tuple[O
 
 
 @functools.lru_cache(maxsize=4096)
-def _ranked(options: tuple[Option, ...], shape: Shape, placement: Placement) -> list[tuple[float, Option]]:
-    timed = [(option.estimator(placement)(shape), option) for option in options]
+def _ranked(options: tuple[Option, ...], placement: Placement, *extents: int) -> list[tuple[float, Option]]:
+    """Without the views that need an extent of 1 where the shape has another."""
+    shape = Shape(*extents)
+    timed = [
+        (option.estimator(placement)(shape), option)
+        for option in options
+        if not (view := option.resolved.view) or getattr(shape, view.unit_extent) == 1
+    ]
     return sorted(timed, key=operator.itemgetter(0))
 
 
-def _schedules(options: tuple[Option, ...], call: Call) -> Iterator[Schedule]:
+def _ranking(options: tuple[Option, ...], call: Call) -> list[tuple[float, Option]]:
     # Strides and addresses add copies, but never change the kernel, so that a workload foresees every call.
-    shape, placement = call.shape, call.as_if_dense().placement
-    estimated = Shape(bucket(shape.m), shape.n, shape.k, shape.batch, shape.groups)
-    for time_us, option in _ranked(options, estimated, placement):
-        if option.refusal(call.shapes) is None:
-            yield option.schedule(call, time_us)
+    shape = call.shape
+    return _ranked(
+        options, call.dense_placement, bucket(shape.m), shape.n, shape.k, shape.batch, shape.groups
+    )
 
 
 def weigh(options: tuple[Option, ...], call: Call) -> list[Schedule]:
     """The schedules of those that can compute the call, the fastest first. Ties keep their order."""
-    return list(_schedules(options, call))
+    ranking = _ranking(options, call)
+    return [option.schedule(call, us) for us, option in ranking if option.refusal(call.shapes) is None]
 
 
 def fastest(options: tuple[Option, ...], call: Call) -> Schedule | None:
     """The first of `weigh`."""
-    return next(_schedules(options, call), None)
+    for us, option in _ranking(options, call):
+        if option.refusal(call.shapes) is None:
+            return option.schedule(call, us)
+    return None

@@ -67,7 +67,7 @@ def repertoire(stored: KernelConfig, n: int, k: int, batch: int, groups: int, gp
     by_placement: dict[Placement, list[tuple[Shape, list[tuple[int, float]]]]] = {}
     for call, ranking in zip(calls, rankings, strict=True):
         by_placement.setdefault(call.placement, []).append((call.shape, ranking))
-    builds = {}
+    builds, tallest = {}, calls[-1].placement
     for number, option in enumerate(options):
         takes_all = option.refusal((calls[0].shape, calls[-1].shape)) is None
         for placement, samples in by_placement.items():
@@ -75,6 +75,6 @@ def repertoire(stored: KernelConfig, n: int, k: int, batch: int, groups: int, gp
             for shape, ranking in samples:
                 if takes_all or option.refusal((shape,)) is None:
                     ranking.append((number, estimate_us(shape)))
-        builds[number] = option.library_names(calls[-1].placement)
+        builds[number] = option.library_names(tallest)
     kept = thin_out([sorted(ranking, key=operator.itemgetter(1)) for ranking in rankings], builds)
     return tuple(options[number] for number in sorted(kept))

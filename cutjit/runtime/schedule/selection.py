@@ -77,7 +77,10 @@ def _best(call: Call, gpu: Gpu, tuned_by: winners.Winners) -> Schedule | None:
     if (as_read := _as_read(stored)) != stored:
         twin = _best(Call(Task(as_read), call.shape, call.listed), gpu, tuned_by)
         return twin and fastest(_borrowed([twin], stored, gpu), call)
-    return next(filter(None, (fastest(options, call) for options in _untuned(call, gpu))), None)
+    for options in _untuned(call, gpu):
+        if best := fastest(options, call):
+            return best
+    return None
 
 
 def schedule(call: Call, gpu: Gpu, tuned_by: winners.Winners) -> Schedule:
