@@ -190,9 +190,8 @@ class Finish(Multiply):
     """Applies the epilogue to a product's sums. Those of a pair's second weights take the place of `b`."""
 
     def __str__(self) -> str:
-        return f"applies the epilogue to {self.source}" + f" and {self.replaced['b']}" * (
-            "b" in self.replaced
-        )
+        up = f" and {self.replaced['b']}" if "b" in self.replaced else ""
+        return f"applies the epilogue to {self.source}{up}"
 
 
 @dataclass(frozen=True)
