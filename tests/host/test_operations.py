@@ -290,7 +290,7 @@ def test_a_warm_call_reads_new_addresses_and_numbers_and_selects_nothing(monkeyp
         )
 
     call(2.0)
-    monkeypatch.setattr(plans, "decide", None)
+    monkeypatch.setattr(plans, "_described", None)
     call(-3.0)
 
 

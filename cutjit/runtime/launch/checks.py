@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,8 +33,7 @@ Values = Mapping[str, Any]
 """The operands that a call gave, by name: `a`, `b`, `out`, `offsets`, global scales and the epilogue's."""
 
 
-@dataclass(frozen=True)
-class Checked:
+class Checked(NamedTuple):
     """Operands that go together. It holds none of them."""
 
     problem: abi.Problem

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +17,7 @@ from cutjit.runtime.kernel import Kernel
 from cutjit.runtime.launch import checks, loading, problems, requests
 from cutjit.runtime.launch.checks import Checked, Values
 from cutjit.runtime.launch.matrices import read_matrix
+from cutjit.runtime.launch.overlap import Footprint
 from cutjit.runtime.launch.requests import Request
 from cutjit.runtime.schedule.calls import Call, Task, is_foldable
 from cutjit.runtime.schedule.options import Schedule
@@ -26,8 +26,7 @@ Origin = tuple[Any, ...]
 """What was called: the fields of a `Request`."""
 
 
-@dataclass(frozen=True)
-class Decision:
+class Decision(NamedTuple):
     groups: Sequence[Checked]
     """As they are computed, so with a batch folded if it is."""
     stored: KernelConfig
@@ -51,8 +50,7 @@ def _has_work(group: Checked) -> bool:
     return 0 not in (*group.out_shape, group.problem.batch)
 
 
-@dataclass(frozen=True)
-class Description:
+class Description(NamedTuple):
     """A call that has passed its checks."""
 
     groups: Sequence[Checked]
@@ -66,6 +64,38 @@ class Description:
         if self.folded and self.call and schedule and schedule.call.shape != self.call.shape:
             return Decision([self.folded], self.task.stored, schedule, is_folded=True)
         return Decision(self.groups, self.task.stored, schedule)
+
+    def loaded(self) -> Decision:
+        """Schedules the call and loads its libraries."""
+        return self.decided(loading.loaded(self.call, self.gpu) if self.call else None)
+
+    def suits_any_m(self, values: Values) -> bool:
+        """Whether it is of one product whose M shows only in the rows of A and of the result."""
+        stored, checked = self.task.stored, self.groups[0]
+        scales = [values.get(name) for name in ("a_global_scale", "out_global_scale")]
+        return (
+            self.call is not None
+            and stored.operation.has_n
+            and stored.grouping is None
+            and stored.a_layout == "row_major"
+            and len(checked.out_shape) == 2
+            and not any("m" in operand.axes for operand in checked.layouts)
+            and not any(isinstance(scale, torch.Tensor) and scale.numel() > 1 for scale in scales)
+        )
+
+    def at_m_of(self, values: Values) -> Description:
+        """For operands that differ from its own in M alone, if it `suits_any_m`. Both M are at least 2."""
+        (checked,), call = self.groups, self.call
+        assert call
+        m, n, k, footprints = values["a"].shape[0], call.shape.n, call.shape.k, checked.footprints
+        if "a" in footprints:
+            footprints = footprints | {"a": Footprint.of("a", values["a"])}
+        if "out" in values:
+            footprints = footprints | {"out": Footprint.of("out", values["out"], True, True)}
+            footprints["out"].check_writable()
+        shape, problem = Shape(m, n, k), checked.problem._replace(m=m)
+        checked = checked._replace(problem=problem, shape=shape, out_shape=(m, n), footprints=footprints)
+        return Description([checked], self.task, self.gpu, call._replace(shape=shape))
 
 
 def describe(origin: Origin, groups: Sequence[Values], is_list: bool) -> Description:
@@ -101,13 +131,6 @@ def describe(origin: Origin, groups: Sequence[Values], is_list: bool) -> Descrip
         has_tiled_vectors=b.are_vectors and b.is_tiled,
     )
     return Description(checked, task, gpu, call, folded)
-
-
-def decide(origin: Origin, groups: Sequence[Values], is_list: bool) -> Decision:
-    """`describe`, and then schedules the call and loads its libraries."""
-    description = describe(origin, groups, is_list)
-    call = description.call
-    return description.decided(loading.loaded(call, description.gpu) if call else None)
 
 
 def decide_rewriting(kernel: Kernel, x: torch.Tensor | BlockScaled, has_global_scale: bool) -> Schedule:

@@ -15,7 +15,7 @@ from cutjit.runtime.kernel import Kernel
 from cutjit.runtime.launch import binding, copies, gradients, overlap, signatures
 from cutjit.runtime.launch.checks import Values
 from cutjit.runtime.launch.matrices import DTYPES
-from cutjit.runtime.launch.planner import Decision, Origin, decide, decide_rewriting
+from cutjit.runtime.launch.planner import Decision, Description, Origin, decide_rewriting, describe
 from cutjit.runtime.launch.running import Runner
 from cutjit.runtime.launch.signatures import OUT, Arguments
 
@@ -28,7 +28,8 @@ note_writes = torch._C._increment_version
 
 
 def _values(a: Any, b: Any, out: Any, named: Mapping[str, Any]) -> dict[str, Any]:
-    return {"a": a, "b": b} | {name: v for name, v in {"out": out, **named}.items() if v is not None}
+    values = {"a": a, "b": b} if out is None else {"a": a, "b": b, "out": out}
+    return values | {name: v for name, v in named.items() if v is not None} if named else values
 
 
 class _Product:
@@ -167,8 +168,19 @@ def _unreadable(origin: Origin, groups: Sequence[Values], is_list: bool, error: 
     if isinstance(error, OperandError):
         return error
     if not isinstance(error, RuntimeError):
-        decide(origin, groups, is_list)
+        describe(origin, groups, is_list).loaded()
     return OperandError(f"An operand is not a plain strided tensor or a number: {error}")
+
+
+def _described(origin: Origin, values: Values, key: Hashable) -> Description:
+    """A layer meets many M, and is checked in full for the first alone. `key` stands for all else."""
+    known: Description | None = _plans.get(key)
+    if known:
+        return known.at_m_of(values)
+    description = describe(origin, [values], is_list=False)
+    if key and description.suits_any_m(values):
+        _plans.keep(key, description)
+    return description
 
 
 def run(name: Hashable, origin: Origin, a: Any, b: Any, out: Any, named: Mapping[str, Any]) -> Any:
@@ -180,7 +192,7 @@ def run(name: Hashable, origin: Origin, a: Any, b: Any, out: Any, named: Mapping
         raise _unreadable(origin, [_values(a, b, out, named)], False, error) from None
     if plan is None:
         values = _values(a, b, out, named)
-        decision = decide(origin, [values], is_list=False)
+        decision = _described(origin, values, signatures.at_any_m(signature, a, out)).loaded()
         is_plain = decision.stored.out_dtype in DTYPES and not decision.groups[0].further_outputs
         plan = Plan(decision, values) if is_plain else ListPlan(decision, [values])
         _plans.keep(signature, plan)
@@ -204,7 +216,7 @@ def run_list(name: Hashable, origin: Origin, groups: Sequence[Values]) -> list[A
     except _READING_ERRORS as error:
         raise _unreadable(origin, groups, True, error) from None
     if plan is None:
-        plan = ListPlan(decide(origin, groups, is_list=True), groups)
+        plan = ListPlan(describe(origin, groups, is_list=True).loaded(), groups)
         _plans.keep(key, plan, len(groups))
     arguments, own_groups = [own for _, own in readings], [dict(values) for values in groups]
     if plan.tracks_gradient and torch.is_grad_enabled():

@@ -1,6 +1,5 @@
 """Restates checked operands: as scheduling sees them, as one product, or transposed."""
 
-import dataclasses
 from collections.abc import Sequence
 
 from cutjit.codegen.family import Shape
@@ -25,7 +24,7 @@ def transposed(checked: Checked, view: View) -> Checked:
         for operand, layout in checked.layouts.items()
     }
     problem = problem._replace(m=problem.n, n=problem.m, a=problem.b, b=problem.a, d=d)
-    return dataclasses.replace(checked, problem=problem, layouts=layouts)
+    return checked._replace(problem=problem, layouts=layouts)
 
 
 def folded(checked: Checked) -> Checked | None:
@@ -50,9 +49,7 @@ def folded(checked: Checked) -> Checked | None:
         return None
     rows, a = m * problem.batch, abi.OperandStrides(abi.Strides(data), abi.Strides(scales))
     problem = problem._replace(m=rows, batch=1, a=a, d=abi.Strides(d))
-    return dataclasses.replace(
-        checked, problem=problem, layouts=layouts, shape=Shape(rows, problem.n, problem.k)
-    )
+    return checked._replace(problem=problem, layouts=layouts, shape=Shape(rows, problem.n, problem.k))
 
 
 def summary(groups: Sequence[Checked]) -> tuple[Shape, tuple[Shape, ...], dict[str, int]]:

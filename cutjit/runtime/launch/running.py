@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -74,9 +73,7 @@ class _Finishing(_Multiplying):
         checked, sums = super()._checked(values), values[self._sums[0]]
         matrix = sums if self._config.operation.has_n else sums.unsqueeze(-1)
         strides = abi.OperandStrides(abi.Strides(*byte_strides(matrix)))
-        return dataclasses.replace(
-            checked, problem=checked.problem._replace(a=strides, b=strides), up=None, indices=None
-        )
+        return checked._replace(problem=checked.problem._replace(a=strides, b=strides), up=None, indices=None)
 
     def _read(self, values: dict[str, Any]) -> signatures.Arguments:
         return super()._read(values | {"a": values[self._sums[0]], "b": values[self._sums[1]]})

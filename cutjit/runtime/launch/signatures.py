@@ -19,7 +19,7 @@ from cutjit.runtime.block_scaled import BlockScaled
 from cutjit.runtime.schedule.calls import AMPLE_ALIGNMENT_BYTES
 from cutjit.runtime.tensors.global_scales import FP32_LEAST, FP32_MAX
 
-Signature = tuple[object, ...]
+Signature = tuple[Any, ...]
 Arguments = list[Any]
 """The fields of `abi.Arguments`, four for a second B, then a pointer and a value for each other operand."""
 
@@ -126,6 +126,21 @@ def read(caller: object, a: Any, b: Any, out: Any, named: Mapping[str, Any]) -> 
                 else:
                     signature += name, _read_number(name, value, arguments, slot)
     return signature, arguments
+
+
+def at_any_m(signature: Signature, a: Any, out: Any) -> Signature | None:
+    """What it shares with calls whose A and `out` have other rows. `None` unless both are plain matrices.
+
+    A lone row is apart from the others, as it has no stride.
+    """
+    caller, of_a, of_b, of_out, *named = signature
+    if not isinstance(a, Tensor) or len(shape := of_a[0]) != 2 or shape[0] < 2:
+        return None
+    if out is not None:
+        if not isinstance(out, Tensor) or of_out[0][:-1] != shape[:1]:
+            return None
+        of_out = of_out[0][1], *of_out[1:]
+    return caller, (shape[1], *of_a[1:]), of_b, of_out, *named
 
 
 def of_value(value: Any) -> object:
