@@ -177,6 +177,16 @@ def test_weights_that_were_much_used_and_then_changed_act_as_unused_ones_do(gpu,
         assert outcome(x, used) == outcome(x, unused)
 
 
+def test_a_new_sign_is_seen_where_the_dispatcher_ignores_signs(gpu):
+    x, factor = random_tensor("bfloat16", 4, 64), torch.ones((), device=reference.DEVICE)
+    w, negated = random_operand("nvfp4", 16, 64, global_scale=factor), torch._neg_view(factor)
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.Negative)):
+        for _ in range(3):
+            cutjit.gemm(x, w)
+        w.held[2].data = negated
+        assert "negated view" in outcome(x, w)
+
+
 def test_weights_that_were_much_used_can_be_copied_and_keep_no_memory_that_was_replaced(gpu):
     x, w = random_tensor("bfloat16", 4, 64), random_operand("nvfp4", 16, 64)
     for _ in range(3):

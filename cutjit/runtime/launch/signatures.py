@@ -53,15 +53,15 @@ _as_text = functools.lru_cache(maxsize=4096)(repr)
 
 
 def _form_of(matrix: BlockScaled, tensors: tuple[Any, ...]) -> str:
-    """All of its signature but the addresses. It is text, because a string keeps its hash.
+    """All of its signature but the addresses and the sign. It is text, because a string keeps its hash.
 
     A matrix that is read again keeps the text, with one of torch.compile's guards. That tells in a single
-    call whether each tensor still has its shape, strides, dtype, device and sign.
+    call whether each tensor still has its shape, strides, dtype and device.
     """
     data, scales, factor = matrix.held
     kind = None
     if not isinstance(factor, float):
-        kind = factor.shape, factor.stride(), factor.dtype, factor.device, factor.is_neg()
+        kind = factor.shape, factor.stride(), factor.dtype, factor.device
     form = _as_text((
         matrix.format, matrix.data_layout, matrix.scale_layout, kind,
         data.shape, data.stride(), data.dtype, data.device,
@@ -88,13 +88,14 @@ def _read(value: Any, arguments: Arguments, slot: int) -> object:
     data_address = arguments[slot] = data.data_ptr()
     scales_address = arguments[slot + 1] = scales.data_ptr()
     if type(factor) is not Tensor and isinstance(factor, float):
-        arguments[slot + 3], tensors = factor, (data, scales)
+        arguments[slot + 3], tensors, is_neg = factor, (data, scales), False
     else:
-        arguments[slot + 2] = factor.data_ptr()
+        # A guard is blind to the sign within `__torch_dispatch__`.
+        arguments[slot + 2], is_neg = factor.data_ptr(), factor.is_neg()
     guard, form = value.last_read
     if not (guard and guard(*tensors)):
         form = _form_of(value, tensors)
-    return form, data_address & _LOW_BITS, scales_address & _LOW_BITS
+    return form, is_neg, data_address & _LOW_BITS, scales_address & _LOW_BITS
 
 
 def _read_number(name: str, value: Any, arguments: Arguments, slot: int) -> object:
