@@ -4,6 +4,8 @@
 // therefore the same bits, on every run. Slots with no expert come last, as if they had one more.
 #pragma once
 
+#include <algorithm>
+
 #include "common/launch.cuh"
 #include "common/routing.cuh"
 
@@ -74,6 +76,18 @@ __device__ __forceinline__ void lay_end_to_end(Sort const& job, Bins const& bins
   }
 }
 
+// The lanes with the same bin, by a vote on each bit. `match.any` takes a turn for each distinct value.
+__device__ __forceinline__ uint32_t lanes_with(int bin, int bins) {
+  uint32_t alike = ~0u;
+#pragma unroll
+  for (int bit = 1; bit <= kMostExperts; bit *= 2) {
+    if (bit % 256 == 0 && bit >= bins) break;
+    uint32_t const with_bit = __ballot_sync(~0u, bin & bit);
+    alike &= bin & bit ? with_bit : ~with_bit;
+  }
+  return alike;
+}
+
 // Several blocks run it twice: to count their slots, and then to place them.
 template <bool OnlyCounts>
 __global__ void __launch_bounds__(kSortThreads) sort_slots(__grid_constant__ Sort const job) {
@@ -103,7 +117,7 @@ __global__ void __launch_bounds__(kSortThreads) sort_slots(__grid_constant__ Sor
   for (int round = 0; round < kMostRounds; ++round) {
     if (round == job.rounds) break;
     uint16_t& count = bins.of_warp(warp, own_bins[round]);
-    uint32_t const alike = __match_any_sync(~0u, own_bins[round]);
+    uint32_t const alike = lanes_with(own_bins[round], job.bins());
     __syncwarp();
     ranks[round] = count + __popc(alike & ((1u << lane) - 1));
     __syncwarp();
@@ -140,8 +154,13 @@ __global__ void __launch_bounds__(kSortThreads) sort_slots(__grid_constant__ Sor
   }
 }
 
+// One block needs one launch. Where it takes more, each has fewer rounds, but must read the counts of all.
 inline int sort_blocks(Problem const& problem) {
-  return ceil_div<int64_t>(problem.m * problem.k, kSortThreads * kMostRounds);
+  constexpr int64_t kFewBlocks = 16;
+  int64_t const rounds = ceil_div<int64_t>(problem.m * problem.k, kSortThreads);
+  return rounds <= kMostRounds
+             ? 1
+             : std::max(ceil_div<int64_t>(rounds, kMostRounds), std::min(rounds, kFewBlocks));
 }
 
 inline size_t sort_workspace_bytes(Problem const& problem) {
