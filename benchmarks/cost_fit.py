@@ -1,4 +1,4 @@
-"""Fits the cost models of `hopper_fp4`, `portable` and `sm80_dense` to `benchmarks.cost_sweep`'s timings.
+"""Fits the cost models of cutjit's own mainloops to `benchmarks.cost_sweep`'s timings.
 
 It prints their constants, and how much slower the config that they rank first is than the best one timed.
 Needs no GPU.
@@ -6,6 +6,7 @@ Needs no GPU.
 
 import argparse
 import dataclasses
+import functools
 import json
 import math
 import statistics
@@ -20,12 +21,24 @@ import cutjit
 from benchmarks.cost_sweep import GPU, settings_of
 from benchmarks.suites import Case
 from cutjit.codegen.families.hopper_fp4 import cost as hopper_cost
+from cutjit.codegen.families.hopper_fp8 import cost as fp8_cost
 from cutjit.codegen.families.portable import cost as portable_cost
 from cutjit.codegen.families.sm80_dense import cost as dense_cost
+from cutjit.codegen.family import Shape
 
 TIMINGS = sorted(Path(__file__).parent.glob("h100_*.jsonl"))
 
-_MODELS = {"hopper_fp4": hopper_cost, "portable": portable_cost, "sm80_dense": dense_cost}
+_MODELS = {
+    "hopper_fp4": hopper_cost,
+    "hopper_fp8": fp8_cost,
+    "portable": portable_cost,
+    "sm80_dense": dense_cost,
+}
+
+
+@functools.lru_cache(maxsize=1024)
+def _model(family: str, config: cutjit.KernelConfig, costs: Any) -> Any:
+    return _MODELS[family].Model(config, GPU, costs)
 
 
 @dataclass(frozen=True)
@@ -37,16 +50,21 @@ class Timing:
     best_us: float
     """Of all configs on this shape."""
 
+    @functools.cached_property
+    def shape(self) -> Shape:
+        """A model's N counts rows of B."""
+        return dataclasses.replace(self.case.shape, n=self.case.weight_rows)
+
     def estimate_us(self, costs: Any) -> float:
-        return float(_MODELS[self.family].Model(self.config, GPU, costs).estimate_us(self.case.shape))
+        return float(_model(self.family, self.config, costs).estimate_us(self.shape))
 
     def error(self, costs: Any) -> float:
-        """`hopper_fp4`'s model is told the groups' true sizes, which in selection it has to guess."""
-        if self.family != "hopper_fp4":
+        """Hopper's models are told the groups' true sizes, which in selection they have to guess."""
+        model = _model(self.family, self.config, costs)
+        if not (self.case.group_rows and isinstance(model, hopper_cost.Model)):
             return math.log(self.estimate_us(costs) / self.us)
-        shape, model = self.case.shape, hopper_cost.Model(self.config, GPU, costs)
-        tiling = hopper_cost.tiling_of(model.widths, self.case.group_rows or [shape.m])
-        return math.log(model.mean_us(shape, [(*tiling, 1)]) / self.us)
+        tiling = hopper_cost.tiling_of(model.widths, self.case.group_rows)
+        return math.log(model.mean_us(self.shape, [(*tiling, 1)]) / self.us)
 
 
 def read(path: Path) -> list[list[Timing]]:

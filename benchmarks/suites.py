@@ -26,6 +26,7 @@ class Case:
     prepared: bool = False
     epilogue: str | None = None
     gating: str | None = None
+    is_indexed: bool = False
     note: str = ""
 
     @property
@@ -50,6 +51,7 @@ class Case:
             gating=self.gating,
             quantize_a=self.quantize_a or bool(self.a_format) or None,
             a_format=self.a_format,
+            a_layout="indexed" if self.is_indexed else None,
             b_layout="prepared" if self.prepared else None,
             **{
                 f"{name}_scale_layout": self.scale_layout
@@ -119,7 +121,7 @@ W4A16 = ("bfloat16", "nvfp4", "bfloat16")
 MX_W4A16 = ("bfloat16", "mxfp4", "bfloat16")
 _BF16 = ("bfloat16", "bfloat16", "bfloat16")
 _FP8 = ("float8_e4m3fn", "float8_e4m3fn", "bfloat16")
-_BLOCK8 = ("fp8_1x128", "fp8_128x128", "bfloat16")
+BLOCK8 = ("fp8_1x128", "fp8_128x128", "bfloat16")
 
 _DENSE_SHAPES = (
     (4096, 4096, 4096),
@@ -153,7 +155,7 @@ _LAYERS = (
     ("Mistral-Nemo gate+up", W4A16, 72, 28672, 5120),
 )
 
-_SWIGLU = "silu(gate) * up"
+SWIGLU = "silu(gate) * up"
 _GATED_LAYERS = (
     ("Llama-3-8B", W4A16, "pair", 1, 14336, 4096),
     ("Llama-3-8B", W4A16, "halves", 48, 14336, 4096),
@@ -194,7 +196,7 @@ SUITES = {
         Case("gemm", *MX_W4A16, m, 8192, 8192, a_format="fp8_rowwise") for m in (16, 64, 256, 1024, 4096)
     ],
     "block8": [
-        Case("gemm", *_BLOCK8, *shape)
+        Case("gemm", *BLOCK8, *shape)
         for shape in (*((m, 8192, 8192) for m in (16, 256, 4096)), (1024, 1536, 7168), (6144, 7168, 2048))
     ],
     "dense": [
@@ -204,11 +206,11 @@ SUITES = {
     ],
     "gelu": [Case("gemm", *_BF16, 4096, 4096, 1024, epilogue="gelu(acc + bias) + c")],
     "gated": [
-        Case("gemm", *NVFP4, *shape, epilogue=_SWIGLU, gating="pair")
+        Case("gemm", *NVFP4, *shape, epilogue=SWIGLU, gating="pair")
         for shape in ((256, 4096, 7168), (512, 4096, 7168), (256, 3072, 4096), (512, 3072, 7168))
     ],
     "mlp": [
-        Case("gemm", *formats, m, n, k, prepared=formats != NVFP4, epilogue=_SWIGLU, gating=gating, note=note)
+        Case("gemm", *formats, m, n, k, prepared=formats != NVFP4, epilogue=SWIGLU, gating=gating, note=note)
         for note, formats, gating, m, n, k in _GATED_LAYERS
     ],
     "program": [

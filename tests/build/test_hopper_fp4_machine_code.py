@@ -36,6 +36,19 @@ def test_wgmmas_overlap_and_the_registers_add_up(fields, warpgroups):
     assert taken <= kernel.resources.registers * sum(warpgroups)
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"op": "gemm", "schedule": "decode_prepass", "quantize_a": "fused"},
+        {"op": "grouped_gemm", "schedule": "decode", "b_layout": "prepared", "a_layout": "indexed"},
+    ],
+)
+def test_the_tallest_tile_has_registers_for_all_its_widths(fields):
+    kernel = cutjit.get_kernel(fields, a="bfloat16", b="mxfp4", tile=(256, 128, 128), arch="sm_90a")
+    assert "Potential Performance Loss" not in cache.obtain(kernel.recipe).log
+    assert "HGMMA.64x160x16" in kernel.sass and "HGMMA.64x256x16" in kernel.sass
+
+
 def loads_in_flight_at_arrivals(sass):
     """Each shared-memory load whose result is still unused at a barrier's arrival before the next branch."""
     found, in_flight = [], {}

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import reference
 import torch
 
 import cutjit
@@ -59,6 +60,7 @@ GROUPED = [
     "grouping=list a=bfloat16 b=nvfp4 tile=64x128x128 b_layout=prepared split_k=2",
     f"{PREPASS} grouping=offsets a=bfloat16 b=nvfp4 tile=96x256x128 quantize_a=fused",
     f"{PREPASS} grouping=list a=nvfp4 b=nvfp4 tile=96x256x128 out_dtype=float16",
+    f"{PREPASS} grouping=offsets a=float16 b=nvfp4 tile=192x128x128 a_layout=indexed b_layout=prepared",
 ]
 NARROWING = [
     f"{PREPASS} a=nvfp4 b=nvfp4 tile=128x192x128 a_scale_layout=128x4 b_scale_layout=128x4",
@@ -95,7 +97,8 @@ def test_dense(fields):
 @pytest.mark.parametrize("fields", GROUPED)
 def test_grouped(fields):
     kernel = kernel_of("grouped_gemm", fields)
-    for rows, n, k in [([80, 176, 1, 129], 512, 1024), ([0, 5, 0, 300, 17] * 15 + [0], 130, 416)]:
+    many = [0, 5, 0, 300, 17] * 15 + [0]
+    for rows, n, k in [([80, 176, 1, 129], 512, 1024), (many, 130, 416), ([9, 3], 64, 2080), ([2, 1], 8, 0)]:
         shape = storable(kernel.config, sum(rows), n, k, groups=len(rows))
         assert make_probe(kernel.config, shape, group_rows=rows).fault_of(kernel) is None
 
@@ -157,11 +160,36 @@ def test_repeats_are_bit_identical(fields):
         assert torch.equal(kernel(*probe.operands), probe.out)
 
 
-@pytest.mark.parametrize("fields", [DENSE[0], DENSE[2]])
+@pytest.mark.parametrize("fields", [DENSE[0], DENSE[2], DENSE[-2]])
 def test_every_width_of_wgmma(fields):
+    """A narrow layer gets the lowest tiles, to fill the SMs. One with a wave to each row gets the tallest."""
     config = kernel_of("gemm", fields).config
-    for m in (1, 64, 65, 81, 97, 113, 128, 130, 161, 200, 257):
+    for m in (1, 64, 65, 81, 97, 113, 128, 130, 161, 177, 200, 209, 225, 257):
         selftest.check(config, Shape(m, 400, 1024))
+        selftest.check(config, Shape(m, 132 * 128, 256))
+
+
+@pytest.mark.parametrize("fields", [DENSE[13], DENSE[16], DENSE[22]])
+def test_large_and_small_mxfp4_scales_side_by_side(fields):
+    """Scales above 2 take another way through the mainloop, for a warp's 16 rows and one K tile at a time."""
+    kernel, rows, k = kernel_of("gemm", fields), 512, 640
+    config, generator = kernel.config, torch.Generator().manual_seed(0)
+    scales = torch.randint(129, (rows, k // 32), generator=generator, dtype=torch.uint8)
+    places = torch.randperm(scales.numel(), generator=generator)[:124]
+    scales.view(-1)[places] = torch.arange(129, 253, dtype=torch.uint8)
+    codes = torch.randint(16, (rows, k), generator=generator, dtype=torch.uint8)
+    expected = reference.decode(reference.encode(codes, scales, "mxfp4")).float()
+    scales[7, 5], expected[7] = reference.NAN_SCALE["mxfp4"], torch.nan
+    weights = reference.encode(codes, scales, "mxfp4").to("cuda")
+    identity = torch.eye(k, dtype=torch.bfloat16, device="cuda")
+    if config.a == "mxfp4":
+        identity = cutjit.quantize(identity, "mxfp4", scale_layout=config.a_scale_layout)
+    if config.b_layout == "prepared":
+        weights = cutjit.prepare(weights)
+
+    found = kernel(identity, weights).cpu().T.float()
+
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("fields", DENSE[2:5])

@@ -1,5 +1,7 @@
 """Every part of the Hopper fp8 kernel, through configs that between them use each kind of each part."""
 
+import itertools
+
 import expert_layers
 import pytest
 import reference
@@ -68,6 +70,14 @@ def test_dense(fields, shapes):
     config = kernel_of("gemm", fields).config
     for m, n, k, batch in shapes:
         selftest.check(config, storable(config, m, n, k, batch=batch))
+
+
+@pytest.mark.parametrize("fields", [DENSE[0], DENSE[1], DENSE[7]])
+def test_every_height_of_tiles(fields):
+    """With a wave to each row of tiles, they are as tall as they can be. K has eight K tiles, or five."""
+    config = kernel_of("gemm", fields).config
+    for m, k in itertools.product((64, 70, 128, 130, 170, 200, 250), (1024, 640)):
+        selftest.check(config, Shape(m, 132 * 128, k))
 
 
 @pytest.mark.parametrize("fields", GROUPED)

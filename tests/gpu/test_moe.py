@@ -23,6 +23,7 @@ WAYS = {
     "prepass": {"schedule": "decode_prepass", "tile": (64, 128, 128)},
     "prepared": {"schedule": "decode", "tile": (128, 192, 128)},
     "prepared and tall": {"schedule": "decode", "tile": (256, 128, 128)},
+    "prepared and gathered first": {"schedule": "decode_prepass", "tile": (128, 192, 128)},
 }
 BOTH_WAYS = ["ids", "portable"]
 
@@ -30,7 +31,8 @@ BOTH_WAYS = ["ids", "portable"]
 def pinned(way):
     if WAYS[way]["schedule"].startswith("decode") and ON_GPU and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
-    return {"config": (WAYS[way], WAYS[way])}
+    # Only the first product has rows to gather.
+    return {"config": (WAYS[way], WAYS[way.removesuffix(" and gathered first")])}
 
 
 def layer_of(tokens, experts=6, top_k=2, format="nvfp4", way="", **keywords):

@@ -68,3 +68,18 @@ def test_selection_keeps_clusters_within_one_wave(n, clusters_of_three_fit):
     kernel = cutjit.select(FP4, schedule="decode_prepass", tile=(128, 128, 128), m=128, n=n, k=16384)
     sharing = kernel.config.split_k, kernel.config.tile_scheduler
     assert sharing == ((3, None) if clusters_of_three_fit else (1, "stream_k"))
+
+
+def test_prepared_weights_have_a_prepass_only_to_gather():
+    fields = {"op": "grouped_gemm", "a": "bfloat16", "b": "nvfp4", "b_layout": "prepared", "arch": "sm_90a"}
+    kernel = cutjit.get_kernel(fields, schedule="decode_prepass", a_layout="indexed")
+    assert "hopper_fp4/gather_prepass.cuh" in kernel.headers and "kHasPrepass = true" in kernel.source
+    with pytest.raises(cutjit.ConfigError, match="a prepass only if it is indexed"):
+        cutjit.get_kernel(fields, schedule="decode_prepass", a_layout="row_major")
+
+
+@pytest.mark.parametrize(("width", "schedule"), [(128, "decode"), (4096, "decode_prepass")])
+def test_tokens_are_gathered_first_only_for_many_columns_of_tiles(width, schedule):
+    layer = {"op": "moe", "a": "bfloat16", "b": "nvfp4", "b_layout": "prepared", "groups": 32, "top_k": 4}
+    first, _ = cutjit.select(**layer, m=4096, n=width, k=4096, gpu="H100-SXM")
+    assert first.config.schedule == schedule

@@ -25,7 +25,7 @@ class Fp4Reader {
   __device__ __forceinline__ Fp4Reader(Source const& source, Source const& last_set)
       : finders_{B::scale_finder(source), B::scale_finder(last_set)},
         whole_k_tiles_(source.k / kTileK),
-        tail_mask_(kept(valid_scales_mask(source.k % kTileK / kBlock - column()))) {
+        tail_mask_(kept(mask_of(source.k % kTileK / kBlock - column()))) {
     int const lane = threadIdx.x % kWarpThreads;
     LaneRows<Traits> const rows(lane / 4), matrix_rows(lane % 8);
 #pragma unroll
@@ -41,16 +41,28 @@ class Fp4Reader {
 
   // Only starts the reads, so that their latency passes while the caller waits for its wgmmas.
   __device__ __forceinline__ void read(uint8_t const* stage, int k_tile) {
+    read_codes(stage, k_tile);
+    read_words(stage);
+  }
+
+ protected:
+  __device__ __forceinline__ void read_codes(uint8_t const* stage, int k_tile) {
+#pragma unroll
+    for (int i = 0; i < 2 * kSlabs; ++i) {
+      int const slab = i / 2, half = i % 2;
+      uint8_t const* const scales = set_of(stage, half) + B::kScalesOffset + scale_offsets_[slab][half];
+      scales_[slab][half] = read_scales<typename B::Scales, kScales>(scales, finder(half), k_tile, 0);
+    }
+  }
+
+  __device__ __forceinline__ void read_words(uint8_t const* stage) {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        uint8_t const* const set = stage + half % kSets * B::kBytes;
-        uint8_t const* const scales = set + B::kScalesOffset + scale_offsets_[slab][half];
-        scales_[slab][half] = read_scales<typename B::Scales, kScales>(scales, finder(half), k_tile, 0);
-
         uint32_t (&words)[kLaneWords] = words_[slab][half];
-        uint8_t const* const data = set + B::Data::lane_offset(slab * 16 / kSets, 0) + data_offsets_[half];
+        uint8_t const* const data =
+            set_of(stage, half) + B::Data::lane_offset(slab * 16 / kSets, 0) + data_offsets_[half];
         if constexpr (kPrepared) {
           cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<cute::uint128_t const*>(data), words[0], words[1],
                                         words[2], words[3]);
@@ -62,10 +74,14 @@ class Fp4Reader {
     }
   }
 
- protected:
   // Keeps the scale codes that are within K.
   __device__ __forceinline__ uint32_t scales_mask(int k_tile) const {
     return k_tile < whole_k_tiles_ ? ~0u : tail_mask_;
+  }
+
+  // What the lane with the scales of a word has made of them.
+  static __device__ __forceinline__ uint32_t of_word(uint32_t own, int word) {
+    return kPrepared ? __shfl_sync(~0u, own, word, 4) : own;
   }
 
   // For each slab, and each of a lane's two rows.
@@ -74,6 +90,15 @@ class Fp4Reader {
 
  private:
   static __device__ __forceinline__ int column() { return threadIdx.x % 4 * kScales; }
+
+  static __device__ __forceinline__ uint8_t const* set_of(uint8_t const* stage, int half) {
+    return stage + half % kSets * B::kBytes;
+  }
+
+  // A lone code's mask is a whole word, which serves both of a lane's rows at once.
+  static __device__ __forceinline__ uint32_t mask_of(int valid) {
+    return kScales == 1 ? -(valid > 0) : valid_scales_mask(valid);
+  }
 
   __device__ __forceinline__ auto const& finder(int half) const { return finders_[half % kSets]; }
 

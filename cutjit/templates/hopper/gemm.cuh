@@ -23,8 +23,7 @@ class Gemm {
     size_t bytes = tables_bytes(count) + handover_bytes(*problems), spare_bytes = 0;
     for (Problem const* problem = problems; Traits::kHasPrepass && problem != problems + count; ++problem) {
       bytes += Pass::expanded_bytes(*problem);
-      spare_bytes =
-          std::max<size_t>(spare_bytes, Traits::spare_rows(*problem) * Pass::expanded_strides(*problem).row);
+      spare_bytes = std::max<size_t>(spare_bytes, Traits::kSpareRows * Pass::expanded_strides(*problem).row);
     }
     return Reductions::bytes(problems, count) + bytes + spare_bytes;
   }
@@ -53,6 +52,7 @@ class Gemm {
     }
     params.has_weights_by_tma = true;
     params.all_by_tma = !Traits::kHasOwnCopies;
+    params.has_split_lines = problems->b.data.row % 128 != 0;
     params.is_held_back = Traits::kHasPrepass && Pass::holds_back(*problems);
     Error error = params.calls.fill(count, base, stream, [&](int i, Entry& entry) -> Error {
       static_cast<CallOf<Epilogue>&>(entry) = reductions.redirected(problems, arguments, i);
@@ -107,21 +107,24 @@ class Gemm {
     return ceil_div<size_t>(entries_bytes(count) + jobs_bytes, 256) * 256;
   }
 
-  static int box_height(Problem const& problem, int index) {
-    if (Traits::kHeights > 1) return Traits::Mmas::kWidths[index];
-    if (Traits::kGrouping == Grouping::kOffsets) return Traits::kTileM;
-    return Traits::Mmas::fitted_width(problem.m, ceil_div<int64_t>(problem.m, Traits::kTileM));
+  // 0 if no tile needs the box.
+  static int box_height(Entry const& entry, int index) {
+    if (Traits::kGrouping == Grouping::kOffsets)
+      return Traits::kHeights > 1 ? Traits::Mmas::kWidths[index] : Traits::kTileM;
+    return index == 0 ? entry.cut.height : (entry.cut.tiles > 1) * entry.problem.m % entry.cut.height;
   }
 
   static Error plan(Entry& entry, typename Traits::Params& params) {
     using A = typename Traits::A;
     using B = typename Traits::B;
     Problem const& problem = entry.problem;
+    entry.cut = Tiling<Traits>::cut(problem);
     std::fill_n(entry.a_routes, Traits::kHeights, OperandRoutes{});
     std::fill_n(entry.b_routes, Traits::kMatrices, OperandRoutes{});
     if (problem.m == 0 || problem.n == 0 || problem.k == 0 || problem.batch == 0) return nullptr;
     for (int i = 0; i < Traits::kHeights && !Traits::kGathers; ++i) {
-      int const height = box_height(problem, i);
+      int const height = box_height(entry, i);
+      if (height == 0) continue;
       if (Error error = A::plan(entry.a_routes[i], entry.a_maps[i], entry.a(0, 0, i), problem.batch, height))
         return error;
     }

@@ -55,22 +55,24 @@ struct Loader {
       };
       if constexpr (Traits::kGathers) {
         TokenGather<Traits::kTileM> const gather(params.calls[0].routing, tile);
-        fill<true>(shared, tile, boxes, warp, cursor, [&](Stage& stage, int k_tile) {
+        fill<true>(params, shared, tile, boxes, warp, cursor, [&](Stage& stage, int k_tile) {
           if (!params.has_weights_by_tma) copy_weights(stage, k_tile);
           gather.copy(stage.a, params.calls[0], k_tile);
+          return true;
         });
       } else if constexpr (Traits::kHasOwnCopies) {
-        typename Traits::template Copies<Traits> const copies(params, tile, loads_weights(warp));
-        fill<true>(shared, tile, boxes, warp, cursor, [&](Stage& stage, int k_tile) {
+        typename Traits::template Copies<Traits> copies(params, tile, loads_weights(warp));
+        fill<true>(params, shared, tile, boxes, warp, cursor, [&](Stage& stage, int k_tile) {
           if (B::kHasScales && !params.has_weights_by_tma) copy_weights(stage, k_tile);
-          copies.copy(stage, k_tile);
+          return copies.copy(stage, k_tile) || (B::kHasScales && !params.has_weights_by_tma);
         });
       } else if (params.all_by_tma) {
-        fill<false>(shared, tile, boxes, warp, cursor, nullptr);
+        fill<false>(params, shared, tile, boxes, warp, cursor, nullptr);
       } else {
-        fill<true>(shared, tile, boxes, warp, cursor, [&](Stage& stage, int k_tile) {
+        fill<true>(params, shared, tile, boxes, warp, cursor, [&](Stage& stage, int k_tile) {
           copy_weights(stage, k_tile);
           A::copy_the_rest(stage.a, params.a(tile), k_tile);
+          return true;
         });
       }
     }
@@ -87,7 +89,7 @@ struct Loader {
     return loads_weights(warp)
                ? B::tma_box(params.b(tile, set), entry.b_maps[set % Traits::kMatrices],
                             A::kBytes + set * B::kBytes, warp % 2)
-               : A::tma_box(params.a(tile), entry.a_maps[Traits::height_index(tile)], 0, warp % 2);
+               : A::tma_box(params.a(tile), entry.a_maps[entry.height_index(tile)], 0, warp % 2);
   }
 
   // Starts the first weights on their way from DRAM while the previous kernel ends. L2 is coherent, so this
@@ -112,17 +114,21 @@ struct Loader {
     prefetch_to_l2(entry.arguments.offsets);
   }
 
-  // `copy(stage, k_tile)` starts this thread's share of what does not go by TMA.
+  // `copy(stage, k_tile)` starts this thread's share of what does not go by TMA, and returns whether any of
+  // that is still in flight.
   template <bool WithCopies, class Copy>
-  static __device__ __forceinline__ void fill(Shared& shared, Tile const& tile, Boxes const& boxes, int warp,
-                                              Cursor<Traits::kStages>& cursor, Copy copy) {
+  static __device__ __forceinline__ void fill(Params const& params, Shared& shared, Tile const& tile,
+                                              Boxes const& boxes, int warp, Cursor<Traits::kStages>& cursor,
+                                              Copy copy) {
     // Weights pass through the L2 once, and should not push out A or the workspace, which are read again.
+    // But a row may start in the line in which the row before it ends, and that is read again much later.
     using Hint = cute::TMA::CacheHintSm90;
-    Hint const hint = loads_weights(warp) ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
+    int const first_fleeting = loads_weights(warp) ? params.has_split_lines : INT_MAX;
 #pragma unroll 1
     for (int k_tile = tile.k_begin; k_tile < tile.k_end; ++k_tile, cursor.advance()) {
       auto& stage = shared.stage(cursor.stage);
       TransactionBarrier& full = shared.loaded.full[cursor.stage];
+      Hint const hint = k_tile < first_fleeting ? Hint::EVICT_NORMAL : Hint::EVICT_FIRST;
       shared.loaded.wait_empty(cursor);
       if (cute::elect_one_sync()) {
         full.arrive_and_expect_tx(boxes[0].bytes + (kSets - 1) * boxes[kSets - 1].bytes);
@@ -132,8 +138,11 @@ struct Loader {
         }
       }
       if constexpr (WithCopies) {
-        copy(stage, k_tile);
-        cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t const*>(&full));
+        if (copy(stage, k_tile)) {
+          cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t const*>(&full));
+        } else {
+          full.arrive();
+        }
       }
     }
   }

@@ -10,14 +10,14 @@ namespace cutjit::hopper {
 // The widths of a kernel's wgmmas, the narrowest first. The last is that of the config's tile.
 template <int... Widths>
 struct Instructions {
-  static constexpr int kCount = sizeof...(Widths), kWidths[] = {Widths...};
+  static constexpr int kCount = sizeof...(Widths), kWidths[kCount] = {Widths...};
   static constexpr bool kHasChoice = kCount > 1;
 
   // Of the narrowest instruction that covers the rows.
   static __device__ __forceinline__ int index_for(int rows) { return ((Widths < rows) + ...); }
 
   // The narrowest width with which so many tiles cover the rows.
-  static __host__ __device__ __forceinline__ int fitted_width(uint32_t rows, uint32_t tiles) {
+  static __device__ __forceinline__ int fitted_width(uint32_t rows, uint32_t tiles) {
     uint32_t width = 0;
     ((width = width && width * tiles >= rows ? width : Widths), ...);
     return width;
@@ -35,6 +35,11 @@ struct Tile {
   int helpers;         // If not, how many blocks hand their sums to this one.
 };
 
+// How a problem's rows are cut. Only the last tile may be lower.
+struct RowCut {
+  int tiles, height;
+};
+
 // The tiles of one problem or group. Its rows are shared evenly among as few tiles as hold them: 160 rows
 // take less time as 80 + 80 than as 128 + 32, since a narrow tile has as many weights to decode.
 template <class Traits>
@@ -49,13 +54,29 @@ class Tiling {
 
   static constexpr int kNarrowN = kTileN - 64 / Traits::kSums * Traits::kCanNarrow;
 
+  // Without offsets the host cuts the rows. A lone problem takes more tiles than it must if those fill the
+  // waves better, unless its clusters are too large to fill the SMs. The cost model makes the same choice.
+  static RowCut cut(Problem const& problem) {
+    constexpr bool kHasChoice = kGrouping == Grouping::kNone && !Traits::kStreamK && Traits::kSplitK <= 2;
+    int64_t const across = columns(problem.n, false) * problem.batch;
+    int64_t const wave = std::max<int64_t>(problem.sm_count * Traits::kBlocksPerSm / Traits::kSplitK, 1);
+    RowCut best{};
+    int64_t least = INT64_MAX;
+    for (int const height : Traits::Mmas::kWidths) {
+      int const tiles = ceil_div<int64_t>(problem.m, height);
+      int64_t const time = kHasChoice ? ceil_div(tiles * across, wave) * tile_time(height) : tiles;
+      if (time < least) least = time, best = {tiles, height};
+    }
+    return best;
+  }
+
   // Exact, except with offsets, which the host cannot see: each group may then end in a ragged tile.
   static int64_t most_tiles(Problem const* problems, int count) {
     int64_t tiles = 0;
     for (Problem const* p = problems; p != problems + count; ++p) {
       int64_t const ragged = p->batch < p->m ? p->batch : p->m;
-      int64_t const tile_rows = kGrouping == Grouping::kOffsets ? ragged + (p->m - ragged) / kTileM
-                                                                : ceil_div<int64_t>(p->m, kTileM) * p->batch;
+      int64_t const tile_rows =
+          kGrouping == Grouping::kOffsets ? ragged + (p->m - ragged) / kTileM : cut(*p).tiles * p->batch;
       tiles += tile_rows * columns(p->n, Traits::kCanNarrow);
     }
     return tiles;
@@ -78,13 +99,16 @@ class Tiling {
     return narrow ? ceil_div<uint32_t>(n, kNarrowN) : ceil_div<uint32_t>(n, kTileN);
   }
 
-  __device__ __forceinline__ uint32_t rows() const { return ceil_div<uint32_t>(row_end_ - row_, kTileM); }
+  __device__ __forceinline__ uint32_t rows() const {
+    return kGrouping == Grouping::kOffsets ? ceil_div<uint32_t>(row_end_ - row_, kTileM) : call_.cut.tiles;
+  }
   __device__ __forceinline__ uint32_t tiles(bool narrow = false) const {
     return rows() * columns(call_.problem.n, narrow) * batches();
   }
   __device__ __forceinline__ uint32_t k_tiles() const { return ceil_div<uint32_t>(call_.problem.k, kTileK); }
   __device__ __forceinline__ int height() const {
-    return Traits::Mmas::fitted_width(row_end_ - row_, rows());
+    return kGrouping == Grouping::kOffsets ? Traits::Mmas::fitted_width(row_end_ - row_, rows())
+                                           : call_.cut.height;
   }
 
   // Sets all of `tile` but its share of K.
@@ -112,11 +136,14 @@ class Tiling {
   }
 
  private:
+  // On an H100, decoding bounds a tile of up to 128 rows, and the tensor cores a taller one.
+  static int tile_time(int height) { return std::max(5 * (height + 96), 7 * (height + 32)); }
+
   __device__ __forceinline__ uint32_t batches() const {
     return kGrouping == Grouping::kOffsets ? 1 : call_.problem.batch;
   }
 
-  Call const& call_;
+  typename Traits::Entry const& call_;
   int group_, row_ = 0, row_end_;
 };
 

@@ -66,30 +66,35 @@ struct Traits : Product {
   using Parts = epilogue::Parts<16 * kSlabs / kSums, 8, 1, kGrouping>;
   using Reductions = epilogue::Reductions<typename Product::Epilogue, Parts, true>;
 
-  static __host__ __device__ int spare_rows(Problem const& problem) {
-    return problem.m > kTileM || kGrouping == Grouping::kOffsets ? kTileM : 0;
-  }
+  // A group's last tile reads on past its rows.
+  static constexpr int kSpareRows = Product::kHasPrepass && kGrouping != Grouping::kNone ? kTileM : 0;
 
-  // A's boxes are only as high as a tile. With offsets, the host cannot know how high that will be, and plans
-  // a box for each instruction. In a kernel that can narrow, that choice delays the start by more than it
-  // saves.
-  static constexpr int kHeights =
-      kGrouping == Grouping::kOffsets && !Product::kCanNarrow && !kGathers ? Product::Mmas::kCount : 1;
-  static __device__ __forceinline__ int height_index(Tile const& tile) {
-    return kHeights > 1 ? Product::Mmas::index_for(tile.row_end - tile.row) : 0;
-  }
+  // A's boxes are only as high as a tile. Without groups, the last tile has its own. With offsets, the host
+  // cannot know how high a tile will be, and plans a box for each instruction. In a kernel that can narrow,
+  // that choice delays the start by more than it saves.
+  static constexpr int kHeights = kGrouping == Grouping::kNone ? 2
+                                  : kGrouping == Grouping::kOffsets && !Product::kCanNarrow && !kGathers
+                                      ? Product::Mmas::kCount
+                                      : 1;
 
-  // After a prepass, the call's A is the expanded one. Its rows are whole K tiles, and it is followed by room
-  // for a ragged last tile to read, which is quicker than having TMA fill that with zeros.
+  // After a prepass, the call's A is the expanded one. Its rows are whole K tiles. Reading spare rows after
+  // it is quicker than having TMA fill a box with zeros.
   struct Entry : RoutedIf<kGathers, CallOf<typename Product::Epilogue>> {
     using Call::problem, Call::arguments;
 
+    RowCut cut;
     OperandRoutes a_routes[kHeights], b_routes[kMatrices];
     OperandMaps a_maps[kHeights], b_maps[kMatrices];
 
+    __device__ __forceinline__ int height_index(Tile const& tile) const {
+      int const rows = tile.row_end - tile.row;
+      if constexpr (kGrouping == Grouping::kNone) return tile.row > 0 && rows < cut.height;
+      return kHeights > 1 ? Product::Mmas::index_for(rows) : 0;
+    }
+
     __host__ __device__ Source a(int batch, int first_row, int height_index) const {
       int const k = Product::kHasPrepass ? ceil_div<int>(problem.k, kTileK) * kTileK : problem.k;
-      int const m = problem.m + (Product::kHasPrepass ? spare_rows(problem) : 0);
+      int const m = problem.m + kSpareRows;
       return {arguments.a, problem.a, a_routes[height_index], m, k, batch, first_row};
     }
     __host__ __device__ Source b(int batch, int column, int set) const {
@@ -103,12 +108,13 @@ struct Traits : Product {
 
   struct Params {
     bool all_by_tma, has_weights_by_tma;
-    bool is_held_back;  // See a prepass's `holds_back`.
+    bool has_split_lines;  // Whether rows of B start within the L2's lines.
+    bool is_held_back;     // See a prepass's `holds_back`.
     Handover handover;
     GroupList<kGrouping, Entry> calls;
 
     __device__ __forceinline__ Source a(Tile const& tile) const {
-      return calls[tile.group].a(tile.batch, tile.row, height_index(tile));
+      return calls[tile.group].a(tile.batch, tile.row, calls[tile.group].height_index(tile));
     }
     __device__ __forceinline__ Source b(Tile const& tile, int set) const {
       return calls[tile.group].b(tile.batch, tile.column, set);

@@ -42,13 +42,12 @@ class Fp4Mainloop {
   template <class Mma>
   __device__ __forceinline__ void run_with(Params const& params, Shared& shared, Tile const& tile,
                                            Accumulators& sums) {
-    // A unit is one word of one slab: two wgmmas. A batch of units runs while the next is decoded, so that
-    // narrow, quick wgmmas go in larger batches.
+    // A batch of units runs while the next is decoded, so that narrow, quick wgmmas go in larger batches.
     constexpr int kBatchUnits = Traits::kTileM >= 96 ? 1 : 2, kBatches = kLaneWords * kSlabs / kBatchUnits;
     static_assert(kBatches % 2 == 0, "the two sets of registers alternate across K tiles too");
 
     WeightFragment<Traits> weights(params.b(tile, 0), params.b(tile, Traits::kWeightSets - 1));
-    uint32_t operands[2][kBatchUnits][2][4];
+    Unit operands[2][kBatchUnits];
     int previous_stage = 0;
     int const k_begin = tile.k_begin, k_end = tile.k_end;
     bool const has_copies = !kHasExpander && !params.all_by_tma;
@@ -62,11 +61,7 @@ class Fp4Mainloop {
       asm("" : "+l"(tokens));  // Or the compiler builds each step's descriptor from its two halves.
 #pragma unroll
       for (int batch = 0; batch < kBatches; ++batch) {
-#pragma unroll
-        for (int i = 0; i < kBatchUnits; ++i) {
-          int const unit = batch * kBatchUnits + i;
-          weights.decode_word(unit % kSlabs, unit / kSlabs, operands[batch % 2][i]);
-        }
+        weights.decode(batch * kBatchUnits, operands[batch % 2]);
         pin(operands[batch % 2]);
         if constexpr (kHasExpander) {
           if (batch == 0) shared.expanded.wait_full(tokens_);

@@ -3,13 +3,13 @@
 // The expander turns A into 16-bit values, in the order of K in which B decodes. While wgmma runs, an SM
 // issues only about one other instruction in three cycles, so every instruction saved counts. With more than
 // a few tokens it pays to expand A once, in a kernel before this one (prepass.cuh), and have no expander. Nor
-// do prepared weights need one: they decode in the natural order of K.
+// do prepared weights need one: they decode in the natural order of K, and a prepass at most gathers A.
 #pragma once
 
 #include "hopper/fp4_reader.cuh"
 #include "hopper/gemm.cuh"
 #include "hopper_fp4/expander.cuh"
-#include "hopper_fp4/prepass.cuh"
+#include "hopper_fp4/gather_prepass.cuh"
 
 // The host's pass would parse CuTe's thousands of wgmma atoms twice, and instantiate the kernel, for nothing.
 #ifdef __CUDA_ARCH__
@@ -23,8 +23,8 @@ class Fp4Mainloop;
 
 template <class Config>
 struct Fp4Product : WeightSets<Config> {
-  static constexpr bool kHasExpander =
-      !std::is_same_v<typename Config::WeightLayout, Prepared> && !Config::kHasPrepass;
+  static constexpr bool kIsPrepared = std::is_same_v<typename Config::WeightLayout, Prepared>;
+  static constexpr bool kHasExpander = !kIsPrepared && !Config::kHasPrepass;
   static constexpr bool kHasOwnCopies = false;
   static_assert(!(kHasExpander && Config::Mmas::kHasChoice), "the expander takes tiles of one height");
 
@@ -34,7 +34,8 @@ struct Fp4Product : WeightSets<Config> {
                                StagedOperand<WideData<Config::kTileM>, NoScales>>;
   using B = StagedFp4Weights<Config>;
   using Tables = NoTables;
-  using Prepass = Fp4Prepass<Config>;
+  using Prepass =
+      std::conditional_t<kIsPrepared && Config::kHasPrepass, GatherPrepass<Config>, Fp4Prepass<Config>>;
   template <class Traits>
   using Mainloop = Fp4Mainloop<Traits>;
 
@@ -44,8 +45,10 @@ struct Fp4Product : WeightSets<Config> {
 
   // With fewer beside the sums, ptxas serialises the wgmmas of some tiles.
   static constexpr int kConsumerRegisters =
-      WeightSets<Config>::kSlabs * Config::kTileM / 2 + (WeightSets<Config>::kSlabs == 2 ? 128 : 96);
-  static constexpr int kLoaderRegisters = kHasExpander ? 40 : 56;
+      WeightSets<Config>::kSlabs * Config::kTileM / 2 +
+      (WeightSets<Config>::kSlabs == 2 || Config::kTileM > 128 ? 128 : 96);
+  static constexpr bool kGathers = Config::kIsIndexed && !Config::kHasPrepass;
+  static constexpr int kLoaderRegisters = kHasExpander || (Config::kTileM == 256 && !kGathers) ? 40 : 56;
 };
 
 }  // namespace cutjit::hopper

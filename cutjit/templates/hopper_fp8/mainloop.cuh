@@ -58,44 +58,55 @@ class Fp8Mainloop {
                                            Accumulators& sums) {
     constexpr int kFirstRows = Rows > Traits::kPartRows ? Rows / 64 * 32 : 0, kLastRows = Rows - kFirstRows;
     Weights weights(params.b(tile, 0), params.b(tile, Traits::kWeightSets - 1));
-    auto const read_weights = [&](int k_tile) {
-      shared.loaded.wait_full(next_);
-      weights.read(shared.stage(next_.stage).b, shared.tables, k_tile);
-    };
     int const k_begin = tile.k_begin, k_end = tile.k_end;
-    int stage = 0;
-    read_weights(k_begin);
+    int stage = next_.stage;
+    // Past the last K tile these read that one again, which spares them a branch.
+    auto const stage_of = [&](int k_tile) { return shared.stage(k_tile < k_end ? next_.stage : stage).b; };
+    auto const read_scales = [&](int k_tile) {
+      if (k_tile < k_end) shared.loaded.wait_full(next_);
+      weights.read_scales(stage_of(k_tile), k_tile);
+    };
+    auto const read_data = [&](int k_tile) { weights.read_data(stage_of(k_tile), shared.tables); };
+    read_scales(k_begin);
+    read_data(k_begin);
 #pragma unroll 1
     for (int k_tile = k_begin; k_tile < k_end; ++k_tile) {
       // Only here are the previous stage's scales sure to have been used.
       shared.loaded.release(stage, k_tile > k_begin);
-      stage = next_.stage;
+      auto const current = next_;
+      stage = current.stage;
       next_.advance();
-      uint64_t const tokens = describe_tokens(units_of(shared.stage(stage).a));
+      uint64_t tokens = describe_tokens(units_of(shared.stage(stage).a));
+      asm("" : "+l"(tokens));  // Or the compiler builds each step's descriptor from its two halves.
       float const row_scales[] = {weights.scale(0), weights.scale(1)};
       Fp8Fragment fragment;
       weights.decode(fragment);
       pin(fragment);
 
+      // Finding a row's unit takes about as long as a part, and hides behind the first.
       if constexpr (kFirstRows > 0) {
         float part[kFirstRows / 2];
         multiply(fragment, tokens, part);
+        read_scales(k_tile + 1);
         cute::warpgroup_wait<0>();
         promote<0>(shared, stage, row_scales, part, sums);
       }
       float part[kLastRows / 2];
       multiply(fragment, tokens + kFirstRows * kTileK / 16, part);
-      if (kReadsAhead && k_tile + 1 < k_end) read_weights(k_tile + 1);
+      if constexpr (kFirstRows == 0) read_scales(k_tile + 1);
+      if constexpr (kReadsAhead) read_data(k_tile + 1);
+      // This passes at once, but its loop keeps ptxas from moving the next wait ahead of the reads.
+      if constexpr (Weights::kCanReadAhead) shared.loaded.wait_full(current);
       cute::warpgroup_wait<0>();
-      if (!kReadsAhead && k_tile + 1 < k_end) read_weights(k_tile + 1);
+      if constexpr (!kReadsAhead) read_data(k_tile + 1);
       promote<kFirstRows / 2>(shared, stage, row_scales, part, sums);
     }
     if constexpr (kScalesTokensOnce) {
 #pragma unroll
       for (int i = 0; i < Rows / 2; ++i) sums[0][i] *= token_scale(shared, stage, i);
-      pin(sums);
-      cutlass::arch::fence_view_async_shared();  // Or the release would overtake these reads.
     }
+    pin(sums);
+    cutlass::arch::fence_view_async_shared();  // Or the release would overtake the last reads.
     shared.loaded.release(stage);
   }
 

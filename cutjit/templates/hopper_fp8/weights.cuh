@@ -1,6 +1,7 @@
 // A consumer lane's part of one K tile of B, as the register operands of four k32 steps.
 //
-// Both kinds `read` a stage, and later `decode` what they read. `scale(half)` is that of a lane's row.
+// Both kinds read a stage in two goes, `read_scales` and `read_data`, and later `decode` what they read.
+// `scale(half)` is that of a lane's row.
 #pragma once
 
 #include "common/fp8_formats.cuh"
@@ -18,7 +19,7 @@ class Fp8Weights {
   static constexpr int kSets = Traits::kWeightSets;
 
  public:
-  // It reads straight into the operands, which no wgmma may then be using.
+  // It reads its data straight into the operands, which no wgmma may then be using.
   static constexpr bool kCanReadAhead = false;
   // A lane's rows are then neighbours in one block.
   static constexpr bool kHasOneScale = Traits::Format::kBlockRows > 1 && kSets == 1;
@@ -35,7 +36,7 @@ class Fp8Weights {
       scale_offsets_[half] = kept((kHasOneScale ? rows.first : rows(0, half)) * sizeof(float));
   }
 
-  __device__ __forceinline__ void read(uint8_t const* stage, NoTables const&, int /* k_tile */) {
+  __device__ __forceinline__ void read_data(uint8_t const* stage, NoTables const&) {
 #pragma unroll
     for (int step = 0; step < kFp8Steps; ++step) {
       uint32_t (&own)[4] = fragment_[step];
@@ -43,6 +44,9 @@ class Fp8Weights {
           *reinterpret_cast<cute::uint128_t const*>(stage + (data_offset_ ^ 32 * step)), own[0], own[1],
           own[2], own[3]);
     }
+  }
+
+  __device__ __forceinline__ void read_scales(uint8_t const* stage, int /* k_tile */) {
 #pragma unroll
     for (int half = 0; half < 2 - kHasOneScale; ++half) {
       scales_[half] = *reinterpret_cast<float const*>(stage + half % kSets * B::kBytes + B::kScalesOffset +
@@ -76,16 +80,19 @@ class RoundedWeights : Fp4Reader<Traits> {
 
   using Reader::Reader;
 
-  __device__ __forceinline__ void read(uint8_t const* stage, E4m3Tables<Format> const& tables, int k_tile) {
-    Reader::read(stage, k_tile);
+  __device__ __forceinline__ void read_scales(uint8_t const* stage, int k_tile) {
+    this->read_codes(stage, k_tile);
     uint32_t const mask = this->scales_mask(k_tile);
-    auto const rows = ScaleRanks<Format>::of(this->scales_[0][0] & mask, this->scales_[0][1] & mask);
+    rows_ = ScaleRanks<Format>::of(this->scales_[0][0] & mask, this->scales_[0][1] & mask);
+  }
+
+  __device__ __forceinline__ void read_data(uint8_t const* stage, E4m3Tables<Format> const& tables) {
+    this->read_words(stage);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      powers_[half] = rows.powers[half];
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block)
-        tables_[half][block] = tables.at(rows.table_offsets[block] >> 16 * half & 0xFFFF);
+        tables_[half][block] = tables.at(rows_.table_offsets[block] >> 16 * half & 0xFFFF);
     }
   }
 
@@ -100,11 +107,11 @@ class RoundedWeights : Fp4Reader<Traits> {
     }
   }
 
-  __device__ __forceinline__ float scale(int half) const { return powers_[half]; }
+  __device__ __forceinline__ float scale(int half) const { return rows_.powers[half]; }
 
  private:
   uint2 tables_[2][kBlocks];
-  float powers_[2];
+  RowScales<kBlocks> rows_;
 };
 
 }  // namespace cutjit::hopper

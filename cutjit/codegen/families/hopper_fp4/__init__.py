@@ -46,11 +46,13 @@ def _quantize_a(config: KernelConfig) -> Legal | None:
 
 
 def _b_layout(config: KernelConfig) -> Legal:
-    if config.a in HALF_DTYPES and not config.quantize_a and config.schedule == "decode":
+    keeps_order = config.schedule == "decode" or config.a_layout == "indexed"
+    if config.a in HALF_DTYPES and not config.quantize_a and keeps_order:
         return fp4_products.ANY_DATA_LAYOUT
     return Legal(
         ["row_major", "aiter"],
-        "packed data runs along K, and is prepared only for a 16-bit A, which needs no prepass",
+        "packed data runs along K, and is prepared only for a 16-bit A, which needs a prepass only if it is "
+        "indexed",
     )
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.costs import likely_group_rows, overlapped
-from cutjit.codegen.families.hopper_fp4.plan import TILE_K, Plan, can_narrow, mma_widths
+from cutjit.codegen.families.hopper_fp4.plan import TILE_K, Plan, can_narrow, gathers, mma_widths
 from cutjit.codegen.family import Shape
 from cutjit.codegen.formats import BLOCK_FORMATS
 from cutjit.codegen.gpus import KIB, Gpu
@@ -30,37 +30,44 @@ _NARROW_WAVE_TIME = 0.7
 class Costs:
     """Fitted to timings on an H100 SXM by `python -m benchmarks.cost_fit`."""
 
-    issue_cycles: float = 1.27
+    issue_cycles: float = 1.33
     """For each instruction, when all warps of a scheduler compete with each other and with wgmma."""
-    issue_share_of_mma: float = 0.555
+    issue_share_of_mma: float = 0.536
     """How much of wgmma's time is lost to other instructions."""
-    alone_cycles: float = 2.27
+    alone_cycles: float = 2.35
     """For each instruction of one warp, which waits for its own results."""
-    alone_share_of_mma: float = 0.409
-    mma_slowdown: float = 0.933
-    power_slowdown: float = 0.765
+    alone_share_of_mma: float = 0.326
+    mma_slowdown: float = 0.836
+    power_slowdown: float = 0.584
     """With every SM's tensor cores busy, the clock drops."""
-    power_cycles_per_kb: float = 11.1
+    power_cycles_per_kb: float = 13.2
     """Reading from the L2 takes power too."""
-    shared_stage_discount: float = 0.895
+    shared_stage_discount: float = 0.969
     """It takes less with one row of tiles, where all blocks read the same lines of A at once."""
-    memory_efficiency: float = 0.78
-    group_slowdown: float = 1.02
+    gather_instructions_per_row: float = 3.98
+    """A loader that gathers slows a K tile as much as these would."""
+    memory_efficiency: float = 0.81
+    group_slowdown: float = 0.998
     """Uneven groups keep some blocks busy for longer than others."""
-    start_us: float = 2.21
-    group_us: float = 1.48
+    start_us: float = 2.14
+    group_us: float = 1.18
     """Reading the offsets and finding the first tile."""
-    prepass_us: float = 0.623
-    prepass_us_per_mb: float = 0.547
-    next_wave_us: float = 1.79
-    write_us_per_kb: float = 0.0168
-    reduce_us_per_kb: float = 0.0439
-    handover_us: float = 0.932
-    handover_us_per_kb: float = 0.0071
-    helper_us_per_kb: float = 0.0116
+    prepass_us: float = 0.599
+    prepass_us_per_mb: float = 0.628
+    gather_us_per_mb: float = 0.45
+    """For a prepass that only gathers."""
+    next_wave_us: float = 1.96
+    """For clusters, each of which takes one tile."""
+    write_us_per_kb: float = 0.0203
+    float32_us_per_kb: float = 0.0185
+    """More for such a result."""
+    reduce_us_per_kb: float = 0.0477
+    handover_us: float = 0.899
+    handover_us_per_kb: float = 0.00998
+    helper_us_per_kb: float = 0.0133
     stream_k_slowdown: float = 1.06
     """Blocks that are at different places along K share less in the L2."""
-    stream_k_slowdown_per_mb: float = 0.00266
+    stream_k_slowdown_per_mb: float = 0.00283
     """They also read all of A at once, which may not fit there."""
 
 
@@ -73,10 +80,11 @@ Tiling = tuple[float, float, float]
 def _word_instructions(config: KernelConfig) -> tuple[int, int]:
     """What a lane issues for eight elements of B, and for eight of A in the expander; counted in the SASS."""
     is_bfloat16 = config.a == "bfloat16" and not config.quantize_a
-    weights = 18 if config.b == "mxfp4" else 15 if is_bfloat16 else 14
+    weights = 15 if config.b == "mxfp4" or is_bfloat16 else 14
     if config.quantize_a:
         return weights, 45 if config.b == "mxfp4" else 110
-    return weights + (config.b_layout == "prepared"), weights + 3 if config.a == config.b else 7
+    tokens = {"mxfp4": 21, "nvfp4": 17}.get(str(config.a), 7)
+    return weights + (config.b_layout == "prepared" and config.b == "nvfp4"), tokens
 
 
 def tiling_of(widths: Sequence[int], group_rows: Sequence[int]) -> tuple[int, float]:
@@ -87,6 +95,15 @@ def tiling_of(widths: Sequence[int], group_rows: Sequence[int]) -> tuple[int, fl
         tile_rows += count
         total_width += count * next(width for width in widths if width * count >= rows)
     return tile_rows, total_width / tile_rows
+
+
+@functools.lru_cache(maxsize=4096)
+def _cuts(widths: tuple[int, ...], m: int) -> list[tuple[int, int, int]]:
+    """The rows of tiles, their height and a tile's time, as `cut` in tiling.cuh weighs them."""
+    lowest = {ceil(m / height): height for height in reversed(widths)}
+    return [(tiles, height, max(5 * (height + 96), 7 * (height + 32))) for tiles, height in lowest.items()][
+        ::-1
+    ]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -135,11 +152,17 @@ class Model:
         self._clusters = max(_H100_CLUSTERS[plan.split_k] * gpu.sm_count // _H100_CLUSTERS[1], 1)
         self._start_us = costs.start_us + costs.group_us * bool(config.grouping) * (1 + self._is_stream_k)
         self._start_us += costs.prepass_us * bool(plan.prepass_bytes)
-        self._prepass_us_per_mb = costs.prepass_us_per_mb * bool(plan.prepass_bytes)
+        self._prepass_us_per_mb = plan.has_prepass * (
+            costs.gather_us_per_mb if config.b_layout == "prepared" else costs.prepass_us_per_mb
+        )
+        is_wide = config.out_dtype == "float32" and not config.gating
+        self._write_us_per_kb = costs.write_us_per_kb + is_wide * costs.float32_us_per_kb
         self._ending_us_per_kb = (
-            costs.write_us_per_kb + (plan.split_k - 1) * costs.reduce_us_per_kb
+            self._write_us_per_kb + (plan.split_k - 1) * costs.reduce_us_per_kb
         ) / plan.split_k
         self._next_wave_us = costs.next_wave_us * (plan.split_k > 1)
+        self._chooses_height = not (config.grouping or self._is_stream_k) and plan.split_k <= 2
+        self._wave = max(gpu.sm_count * self._per_sm // plan.split_k, 1)
         self._weight_us = BLOCK_FORMATS[config.b].element_bytes / (
             gpu.memory_gb_per_s * costs.memory_efficiency * 1e3
         )
@@ -156,11 +179,12 @@ class Model:
         consumers = plan.consumer_warpgroups
         consumer = plan.tile_n / 8 / consumers * weight_instructions + loop_instructions
         expander = plan.tile_m / 8 * token_instructions + loop_instructions if plan.expanded_stages else 0
+        others = expander + gathers(config) * width * costs.gather_instructions_per_row
         mma = width * plan.tile_n / 16
         return overlapped(
             blocks_on_sm * mma * costs.mma_slowdown,
             blocks_on_sm
-            * ((consumers * consumer + expander) * costs.issue_cycles + mma * costs.issue_share_of_mma),
+            * ((consumers * consumer + others) * costs.issue_cycles + mma * costs.issue_share_of_mma),
             max(consumer, expander) * costs.alone_cycles + mma / consumers * costs.alone_share_of_mma,
             sharpness=SHARPNESS,
         )
@@ -205,7 +229,7 @@ class Model:
         steps = max(ceil(tiles * tile_steps / (self._gpu.sm_count * self._per_sm)), _LEAST_STREAM_K_STEPS)
         own_tiles = steps / tile_steps
         us_per_kb = costs.handover_us_per_kb + costs.helper_us_per_kb / own_tiles
-        ending_us = costs.handover_us + tile.kb * (us_per_kb + ceil(own_tiles) * costs.write_us_per_kb)
+        ending_us = costs.handover_us + tile.kb * (us_per_kb + ceil(own_tiles) * self._write_us_per_kb)
         return (steps - steps // tile_steps) * tile.crowded_cycles, ending_us
 
     def mean_us(self, shape: Shape, tilings: Iterable[Tiling]) -> float:
@@ -231,4 +255,10 @@ class Model:
         return time_us
 
     def estimate_us(self, shape: Shape) -> float:
-        return self.mean_us(shape, _tilings(self.widths, shape.m, shape.batch, shape.groups))
+        if not (self._chooses_height and shape.m):
+            return self.mean_us(shape, _tilings(self.widths, shape.m, shape.batch, shape.groups))
+        waves_in_row = ceil(shape.n / self._plan.tile_n) * shape.batch / self._wave
+        tiles, height, _ = min(
+            _cuts(self.widths, shape.m), key=lambda cut: ceil(cut[0] * waves_in_row - 1e-9) * cut[2]
+        )
+        return self.mean_us(shape, [(tiles * shape.batch, height, 1)])

@@ -31,13 +31,18 @@ def mma_widths(config: KernelConfig) -> list[int]:
     tile_m = config.tile[0]
     if has_expander(config):
         return [tile_m]
-    if tile_m > 128:
-        return list(range(tile_m // 2 + 32, tile_m + 1, 32))
+    if tile_m == 256:  # With more of them, ptxas runs out of registers and serialises the wgmmas.
+        return [160, 192, 224, 256] if gathers(config) else [160, 176, 192, 208, 224, 256]
     return [*range(max(tile_m // 2, 32), tile_m, 16), tile_m]
 
 
 def has_expander(config: KernelConfig) -> bool:
     return config.schedule == "decode" and config.b_layout != "prepared"
+
+
+def gathers(config: KernelConfig) -> bool:
+    """Whether the loader itself follows an indexed A's rows."""
+    return config.a_layout == "indexed" and config.schedule == "decode"
 
 
 def can_narrow(config: KernelConfig) -> bool:
@@ -102,7 +107,7 @@ class Plan:
         else:
             row_step = 1 if config.grouping == "offsets" else tile_m
             a_bytes = _packed_bytes(tile_m, row_step, block, config.a_scale_layout)
-        prepass_bytes = has_prepass * (_wide_bytes(_PREPASS_ROWS) + KIB)
+        prepass_bytes = has_prepass * (_wide_bytes(_PREPASS_ROWS) * (config.b_layout != "prepared") + KIB)
         b_bytes = fp4_weight_bytes(config)
         # A third expanded stage covers the expander's latency where a K tile passes quickly.
         expanded_stages = (3 if tile_m <= 64 else 2) if has_expander(config) else 0

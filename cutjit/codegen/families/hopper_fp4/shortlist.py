@@ -26,12 +26,12 @@ _GROUPED_TILES: Sequence[tuple[int, int, Sequence[int | str]]] = (
     (128, 128, (1, "stream_k")),
     (128, 192, (1,)),
 )
-# For experts with many tokens each. The fit has timings of it only without groups.
-_TALLEST_GROUPED_TILE = (256, 128, (1,))
+# Timed on the products of expert layers.
+_EXPERT_TILES = ((64, 192, (1,)), (192, 128, (1,)), (256, 128, (1,)))
 
 
-def tiles_and_splits(config: KernelConfig, *, has_tall_groups: bool) -> Iterator[dict[str, Any]]:
-    grouped_tiles = (*_GROUPED_TILES, *[_TALLEST_GROUPED_TILE] * has_tall_groups)
+def tiles_and_splits(config: KernelConfig, *, has_expert_tiles: bool) -> Iterator[dict[str, Any]]:
+    grouped_tiles = (*_GROUPED_TILES, *_EXPERT_TILES * has_expert_tiles)
     for tile_m, tile_n, splits in grouped_tiles if config.operation.groupings else _TILES:
         for split in splits:
             yield {
@@ -41,8 +41,11 @@ def tiles_and_splits(config: KernelConfig, *, has_tall_groups: bool) -> Iterator
 
 
 def shortlist(config: KernelConfig) -> Iterator[Mapping[str, Any]]:
-    """Narrow tiles expand A themselves, and wide ones have a prepass unless the weights are prepared."""
+    """Narrow tiles expand A themselves. Wide ones have a prepass, which prepared weights may do without."""
     is_prepared = config.b_layout == "prepared"
-    for settings in tiles_and_splits(config, has_tall_groups=is_prepared):
-        has_prepass = settings["tile"][0] >= 64 and not is_prepared
-        yield settings | {"schedule": "decode_prepass" if has_prepass else "decode"}
+    for settings in tiles_and_splits(config, has_expert_tiles=is_prepared):
+        is_wide = settings["tile"][0] >= 64
+        if is_prepared or not is_wide:
+            yield settings | {"schedule": "decode"}
+        if is_wide and (not is_prepared or config.a_layout == "indexed"):
+            yield settings | {"schedule": "decode_prepass"}

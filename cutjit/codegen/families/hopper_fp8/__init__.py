@@ -110,10 +110,10 @@ class HopperFp8(Family):
         return Alignment(b_bytes=8 if config.b in FP4_FORMATS and config.b_layout == "row_major" else 16)
 
     def shortlist(self, config: KernelConfig) -> Iterable[Mapping[str, Any]]:
-        return shortlist.tiles_and_splits(config, has_tall_groups=True)
+        return shortlist.tiles_and_splits(config, has_expert_tiles=True)
 
     def estimator(self, config: KernelConfig, gpu: Gpu) -> Estimator:
-        return cost.Model(config, gpu).estimate_us
+        return cost.Model(config, gpu, cost.COSTS).estimate_us
 
 
 FAMILY = HopperFp8()

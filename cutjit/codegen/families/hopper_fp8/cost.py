@@ -1,4 +1,4 @@
-"""What a Hopper fp8 kernel costs. It has `hopper_fp4`'s model and constants, and no fit of its own."""
+"""What a Hopper fp8 kernel costs. It has `hopper_fp4`'s model, with its own K tile and constants."""
 
 from __future__ import annotations
 
@@ -17,6 +17,32 @@ _PART_INSTRUCTIONS = 12
 _LOADER_INSTRUCTIONS = 40
 # From a part's last wgmma to its sums. A guess.
 _LATENCY_CYCLES = 60
+
+COSTS = cost.Costs(
+    issue_cycles=1.57,
+    issue_share_of_mma=0.547,
+    alone_cycles=1.72,
+    alone_share_of_mma=1.63,
+    mma_slowdown=1.58,
+    power_slowdown=0.972,
+    power_cycles_per_kb=17.2,
+    shared_stage_discount=0.692,
+    memory_efficiency=0.872,
+    group_slowdown=0.969,
+    start_us=2.37,
+    group_us=2.42,
+    prepass_us=1.32,
+    prepass_us_per_mb=0.215,
+    next_wave_us=1.95,
+    write_us_per_kb=0.0145,
+    float32_us_per_kb=0.0201,
+    reduce_us_per_kb=0.0481,
+    handover_us=0.741,
+    handover_us_per_kb=0.0391,
+    helper_us_per_kb=0.00921,
+    stream_k_slowdown=1.07,
+    stream_k_slowdown_per_mb=0.00477,
+)
 
 
 class Model(cost.Model):
