@@ -47,7 +47,7 @@ class Tiling {
   static constexpr Grouping kGrouping = Traits::kGrouping;
   static constexpr int kTileM = Traits::kTileM, kTileN = Traits::kTileN / Traits::kSums;
   // Tiles run down bands of this many tile rows, so that a wave's operands fit in L2.
-  static constexpr uint32_t kBandTiles = 8;
+  static constexpr uint32_t kBandTiles = Traits::A::kBytes > 40 * 1024 ? 4 : 8;
 
  public:
   using Calls = GroupList<kGrouping, typename Traits::Entry>;
