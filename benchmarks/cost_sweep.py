@@ -72,10 +72,6 @@ _DENSE = (
 _GROUPED = "16x128 s1, 16x128 k, 32x192 s1, 32x192 k, 64x128 s1, 64x128 k, 128x128 s1, 128x128 k, 128x192 s1"
 _ROUTED = "16x128 s1, 32x192 s1, 64x128 s1, 64x192 s1, 128x128 s1, 128x192 s1, 192x128 s1, 256x128 s1"
 _GATHERED = "64x128 s1 g, 64x192 s1 g, 128x128 s1 g, 128x192 s1 g, 192x128 s1 g, 256x128 s1 g"
-_DENSE_FP8 = (
-    "16x128 s1, 16x128 s2, 16x128 s6, 32x128 s2, 32x128 s4, 64x64 s2, 64x128 s1, 64x128 s2, 64x128 s3, "
-    "128x64 s1, 128x128 s1, 128x128 s2, 128x128 k, 128x192 s1, 128x192 s2, 256x128 s1, 256x128 s2"
-)
 _MANY_ROWS = (96, 128, 256, 512, 1024, 4096)
 # The shortlist's tiles for many tokens, and their neighbours.
 _TALL_PORTABLE = (
@@ -98,15 +94,11 @@ def settings_of(name: str, case: Case) -> dict[str, Any]:
     sharing = {"k": {"tile_scheduler": "stream_k"}, "s1": {"tile_scheduler": "persistent"}}
     schedule = "decode_prepass" if gathers_first or (tile_m >= 64 and not case.prepared) else "decode"
     return {
-        "schedule": "promote" if _is_fp8(case) else schedule,
+        "schedule": "promote" if case.a_format or case.b == "fp8_128x128" else schedule,
         "tile": (tile_m, tile_n, 128),
         **(sharing.get(split) or {"split_k": int(split[1:])}),
         **({"quantize_a": "fused"} if case.quantize_a or case.a_format else {}),
     }
-
-
-def _is_fp8(case: Case) -> bool:
-    return bool(case.a_format) or case.b == "fp8_128x128"
 
 
 def _dense_cases() -> Iterator[Case]:
@@ -161,7 +153,7 @@ def _contenders(case: Case) -> dict[str, cutjit.Kernel]:
     elif case.group_rows:
         names = _GROUPED if case.a == case.b else _ROUTED
     else:
-        names = _DENSE_FP8 if _is_fp8(case) else _DENSE
+        names = _DENSE
     for name in names.split(", "):
         settings = settings_of(name, case)
         (tile_m, tile_n, _), split_k = settings["tile"], settings.get("split_k", 1)

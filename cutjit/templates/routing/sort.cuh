@@ -154,13 +154,13 @@ __global__ void __launch_bounds__(kSortThreads) sort_slots(__grid_constant__ Sor
   }
 }
 
-// One block needs one launch. Where it takes more, each has fewer rounds, but must read the counts of all.
+// One block needs one launch, and on an H100 a microsecond for each round. Several take fewer rounds each,
+// but must read the counts of all.
 inline int sort_blocks(Problem const& problem) {
-  constexpr int64_t kFewBlocks = 16;
+  constexpr int64_t kMostRoundsAlone = 4, kFewBlocks = 32;
   int64_t const rounds = ceil_div<int64_t>(problem.m * problem.k, kSortThreads);
-  return rounds <= kMostRounds
-             ? 1
-             : std::max(ceil_div<int64_t>(rounds, kMostRounds), std::min(rounds, kFewBlocks));
+  if (rounds <= kMostRoundsAlone) return 1;
+  return std::max(ceil_div<int64_t>(rounds, kMostRounds), std::min(rounds, kFewBlocks));
 }
 
 inline size_t sort_workspace_bytes(Problem const& problem) {

@@ -12,7 +12,7 @@ from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.costs import likely_group_rows, overlapped
 from cutjit.codegen.families.hopper_fp4.plan import TILE_K, Plan, can_narrow, gathers, mma_widths
 from cutjit.codegen.family import Shape
-from cutjit.codegen.formats import BLOCK_FORMATS
+from cutjit.codegen.formats import BLOCK_FORMATS, FP4_FORMATS
 from cutjit.codegen.gpus import KIB, Gpu
 
 # How many clusters of each size an H100 SXM runs at once, by cudaOccupancyMaxActiveClusters. A cluster
@@ -30,44 +30,46 @@ _NARROW_WAVE_TIME = 0.7
 class Costs:
     """Fitted to timings on an H100 SXM by `python -m benchmarks.cost_fit`."""
 
-    issue_cycles: float = 1.33
+    issue_cycles: float = 1.3
     """For each instruction, when all warps of a scheduler compete with each other and with wgmma."""
-    issue_share_of_mma: float = 0.536
+    issue_share_of_mma: float = 0.509
     """How much of wgmma's time is lost to other instructions."""
-    alone_cycles: float = 2.35
+    alone_cycles: float = 3.15
     """For each instruction of one warp, which waits for its own results."""
-    alone_share_of_mma: float = 0.326
-    mma_slowdown: float = 0.836
-    power_slowdown: float = 0.584
+    lone_warpgroup_discount: float = 0.736
+    """A tile of N = 64 has one consumer warpgroup, whose wgmmas never wait for another's."""
+    alone_share_of_mma: float = 0.516
+    mma_slowdown: float = 0.881
+    power_slowdown: float = 0.603
     """With every SM's tensor cores busy, the clock drops."""
-    power_cycles_per_kb: float = 13.2
+    power_cycles_per_kb: float = 12.5
     """Reading from the L2 takes power too."""
-    shared_stage_discount: float = 0.969
+    shared_stage_discount: float = 0.98
     """It takes less with one row of tiles, where all blocks read the same lines of A at once."""
-    gather_instructions_per_row: float = 3.98
-    """A loader that gathers slows a K tile as much as these would."""
-    memory_efficiency: float = 0.81
-    group_slowdown: float = 0.998
+    gather_instructions_per_row: float = 5.34
+    """A loader that gathers slows a K tile as much as these would, for each row past its first pass of 16."""
+    memory_efficiency: float = 0.811
+    group_slowdown: float = 1.02
     """Uneven groups keep some blocks busy for longer than others."""
-    start_us: float = 2.14
-    group_us: float = 1.18
+    start_us: float = 2.1
+    group_us: float = 1.15
     """Reading the offsets and finding the first tile."""
-    prepass_us: float = 0.599
-    prepass_us_per_mb: float = 0.628
-    gather_us_per_mb: float = 0.45
+    prepass_us: float = 0.539
+    prepass_us_per_mb: float = 0.63
+    gather_us_per_mb: float = 0.886
     """For a prepass that only gathers."""
-    next_wave_us: float = 1.96
+    next_wave_us: float = 1.91
     """For clusters, each of which takes one tile."""
-    write_us_per_kb: float = 0.0203
-    float32_us_per_kb: float = 0.0185
+    write_us_per_kb: float = 0.0216
+    float32_us_per_kb: float = 0.0159
     """More for such a result."""
-    reduce_us_per_kb: float = 0.0477
-    handover_us: float = 0.899
-    handover_us_per_kb: float = 0.00998
-    helper_us_per_kb: float = 0.0133
+    reduce_us_per_kb: float = 0.0485
+    handover_us: float = 0.888
+    handover_us_per_kb: float = 0.00988
+    helper_us_per_kb: float = 0.0136
     stream_k_slowdown: float = 1.06
     """Blocks that are at different places along K share less in the L2."""
-    stream_k_slowdown_per_mb: float = 0.00283
+    stream_k_slowdown_per_mb: float = 0.00292
     """They also read all of A at once, which may not fit there."""
 
 
@@ -107,18 +109,19 @@ def _cuts(widths: tuple[int, ...], m: int) -> list[tuple[int, int, int]]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _tilings(widths: tuple[int, ...], m: int, batch: int, groups: int) -> list[Tiling]:
+def _tilings(widths: tuple[int, ...], m: int, batch: int, groups: int, may_be_padded: bool) -> list[Tiling]:
     """What a shape may come to."""
     sample = likely_group_rows(m, groups)
     sampled_rows, width = tiling_of(widths, sample)
     tile_rows, tile_m = sampled_rows / len(sample) * max(min(groups, m), 1) * batch, widths[-1]
-    if groups == 1 or 1.5 * m / groups <= tile_m:
+    # The largest group may well lie beyond the sample.
+    if groups == 1 or 1.75 * m / groups <= tile_m:
         return [(tile_rows, width, 1)]
     # Each large group's last row of tiles is anything from empty to full.
     deviation = sqrt(groups / 12)
-    ragged = [max(tile_rows + deviation * z, 1) for z in (-1.28, -0.52, 0, 0.52, 1.28)]
+    ragged = [max(tile_rows + deviation * z, min(groups, m) * batch) for z in (-1.28, -0.52, 0, 0.52, 1.28)]
     # Many callers pad each group to whole tiles of the 128x4 scale layout. Where they may have, call it even.
-    if m % 128 == 0 and m >= 128 * groups and 128 % tile_m == 0:
+    if may_be_padded and m % 128 == 0 and m >= 128 * groups and 128 % tile_m == 0:
         return [*((rows, width, 0.1) for rows in ragged), (m / tile_m * batch, tile_m, 0.5)]
     return [(rows, width, 0.2) for rows in ragged]
 
@@ -179,13 +182,14 @@ class Model:
         consumers = plan.consumer_warpgroups
         consumer = plan.tile_n / 8 / consumers * weight_instructions + loop_instructions
         expander = plan.tile_m / 8 * token_instructions + loop_instructions if plan.expanded_stages else 0
-        others = expander + gathers(config) * width * costs.gather_instructions_per_row
+        others = expander + gathers(config) * max(width - 16, 0) * costs.gather_instructions_per_row
         mma = width * plan.tile_n / 16
         return overlapped(
             blocks_on_sm * mma * costs.mma_slowdown,
             blocks_on_sm
             * ((consumers * consumer + others) * costs.issue_cycles + mma * costs.issue_share_of_mma),
-            max(consumer, expander) * costs.alone_cycles + mma / consumers * costs.alone_share_of_mma,
+            (max(consumer, expander) * costs.alone_cycles + mma / consumers * costs.alone_share_of_mma)
+            * (costs.lone_warpgroup_discount if consumers == 1 else 1),
             sharpness=SHARPNESS,
         )
 
@@ -256,9 +260,10 @@ class Model:
 
     def estimate_us(self, shape: Shape) -> float:
         if not (self._chooses_height and shape.m):
-            return self.mean_us(shape, _tilings(self.widths, shape.m, shape.batch, shape.groups))
-        waves_in_row = ceil(shape.n / self._plan.tile_n) * shape.batch / self._wave
+            tilings = _tilings(self.widths, shape.m, shape.batch, shape.groups, self.config.a in FP4_FORMATS)
+            return self.mean_us(shape, tilings)
+        across, wave = ceil(shape.n / self._plan.tile_n) * shape.batch, self._wave
         tiles, height, _ = min(
-            _cuts(self.widths, shape.m), key=lambda cut: ceil(cut[0] * waves_in_row - 1e-9) * cut[2]
+            _cuts(self.widths, shape.m), key=lambda cut: ceil(cut[0] * across / wave) * cut[2]
         )
         return self.mean_us(shape, [(tiles * shape.batch, height, 1)])

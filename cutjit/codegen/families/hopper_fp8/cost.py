@@ -18,30 +18,31 @@ _LOADER_INSTRUCTIONS = 40
 # From a part's last wgmma to its sums. A guess.
 _LATENCY_CYCLES = 60
 
+# Fitted as `hopper_fp4`'s are.
 COSTS = cost.Costs(
     issue_cycles=1.57,
-    issue_share_of_mma=0.547,
+    issue_share_of_mma=0.542,
     alone_cycles=1.72,
-    alone_share_of_mma=1.63,
+    alone_share_of_mma=0.17,
     mma_slowdown=1.58,
     power_slowdown=0.972,
     power_cycles_per_kb=17.2,
-    shared_stage_discount=0.692,
+    shared_stage_discount=0.665,
     memory_efficiency=0.872,
-    group_slowdown=0.969,
+    group_slowdown=0.963,
     start_us=2.37,
-    group_us=2.42,
+    group_us=2.43,
     prepass_us=1.32,
-    prepass_us_per_mb=0.215,
+    prepass_us_per_mb=0.322,
     next_wave_us=1.95,
-    write_us_per_kb=0.0145,
-    float32_us_per_kb=0.0201,
+    write_us_per_kb=0.0146,
+    float32_us_per_kb=0.0215,
     reduce_us_per_kb=0.0481,
-    handover_us=0.741,
-    handover_us_per_kb=0.0391,
-    helper_us_per_kb=0.00921,
+    handover_us=0.384,
+    handover_us_per_kb=0.0457,
+    helper_us_per_kb=0.00893,
     stream_k_slowdown=1.07,
-    stream_k_slowdown_per_mb=0.00477,
+    stream_k_slowdown_per_mb=0.00488,
 )
 
 

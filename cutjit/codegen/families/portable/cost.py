@@ -23,29 +23,29 @@ from cutjit.codegen.gpus import TARGETS, Gpu
 class Costs:
     """Fitted to timings on an H100 SXM by `python -m benchmarks.cost_fit`. Cycles are a scheduler's."""
 
-    fixed_us: float = 1.16
-    memory_slowdown: float = 1.17
-    memory_run_bytes: float = 8.16
+    fixed_us: float = 1.08
+    memory_slowdown: float = 1.14
+    memory_run_bytes: float = 22.8
     """What each run of a row that a block reads costs the memory besides its own bytes."""
-    nvfp4_word_cycles: float = 23.3
+    nvfp4_word_cycles: float = 23.6
     """For each 8 weights of a thread."""
-    mxfp4_word_cycles: float = 26.6
-    mma_cycles: float = 7.22
+    mxfp4_word_cycles: float = 26.4
+    mma_cycles: float = 7.0
     """For 16 x 8 x 16, where the tensor cores are faster than `mma.sync` can drive them."""
-    read_cycles: float = 13.7
+    read_cycles: float = 13.9
     """For each 8 elements of A that a thread reads from shared memory."""
-    copy_cycles: float = 10.6
+    copy_cycles: float = 11.5
     """For each 8 elements of A that a thread stages; so too the next two."""
-    decode_cycles: float = 36.4
-    quantize_cycles: float = 66.0
-    sum_cycles: float = 20.8
+    decode_cycles: float = 32.7
+    quantize_cycles: float = 86.5
+    sum_cycles: float = 21.0
     """For each sum that a thread holds, and passes on through shared memory."""
     store_cycles: float = 26.8
     """For each element of D that a thread finishes."""
-    cluster_cycles: float = 578.0
-    slice_latency_cycles: float = 1300.0
+    cluster_cycles: float = 527.0
+    slice_latency_cycles: float = 1380.0
     """The least that a slice takes, as only the next one's loads are in flight. Other warps fill the gaps."""
-    wave_cycles: float = 1590.0
+    wave_cycles: float = 1740.0
     """Ending one wave of blocks and starting the next."""
 
 
