@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 
+from cutjit.cache import memory_files
 from cutjit.cache.storage.entry import LIBRARY, Entry, this_libc
 from cutjit.cache.tools import toolchain
 from cutjit.errors import ToolchainError
@@ -42,7 +43,7 @@ def _load_cudart(entry: Entry) -> None:
 
 def _open_copy(entry: Entry) -> ctypes.CDLL:
     """Loads the verified bytes from memory, where no pruning, truncation or noexec mount can reach them."""
-    descriptor = os.memfd_create(f"cutjit-{entry.key}.so")
+    descriptor = memory_files.create(f"cutjit-{entry.key}.so")
     with os.fdopen(descriptor, "wb") as file:
         file.write(entry.read()[LIBRARY])
         file.flush()

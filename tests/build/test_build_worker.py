@@ -11,6 +11,7 @@ from cache_kit import finish, is_running, own_cache, run, script, stalling_nvcc,
 from tiny_kernel import tiny
 
 from cutjit import cache
+from cutjit.cache import loader
 from cutjit.cache.tools import jobs, toolchain
 from cutjit.errors import CompileError
 
@@ -291,3 +292,11 @@ def test_a_programs_own_signals_timeouts_and_closed_streams_do_not_disturb_build
         os.write(out, f"{{attempt()}}, {{attempt()}}".encode())
     """
     assert run(code)[0] == "error: refused, error: refused"
+
+
+def test_a_python_without_memfd_create_builds_and_loads(monkeypatch):
+    """As conda's is."""
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    entry = cache.obtain(tiny(17), quiet=True)
+    assert loader.load(entry).answer() == 17
+    assert f"/memfd:cutjit-{entry.key}.so" in Path("/proc/self/maps").read_text()

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from cutjit.cache import memory_files
+
 from . import sessions
 
 _PACKAGE = Path(__file__).parent
@@ -55,7 +57,7 @@ def _socket_pair() -> tuple[socket.socket, socket.socket]:
 
 def _memory_file() -> BinaryIO:
     """Unlike a pipe it needs no reader, and unlike a file on disk it can record that the disk is full."""
-    return os.fdopen(os.memfd_create("cutjit-build.log"), "rb", buffering=0)
+    return os.fdopen(memory_files.create("cutjit-build.log"), "rb", buffering=0)
 
 
 def _contents(file: BinaryIO) -> bytes:
