@@ -69,6 +69,7 @@ class Fp8Mainloop {
     auto const read_data = [&](int k_tile) { weights.read_data(stage_of(k_tile), shared.tables); };
     read_scales(k_begin);
     read_data(k_begin);
+    cutlass::arch::fence_view_async_shared();  // No read is then in flight as the loop begins.
 #pragma unroll 1
     for (int k_tile = k_begin; k_tile < k_end; ++k_tile) {
       // Only here are the previous stage's scales sure to have been used.
