@@ -171,7 +171,7 @@ def test_every_width_of_wgmma(fields):
 
 @pytest.mark.parametrize("fields", [DENSE[13], DENSE[16], DENSE[22]])
 def test_large_and_small_mxfp4_scales_side_by_side(fields):
-    """Scales above 2 take another way through the mainloop, for a warp's 16 rows and one K tile at a time."""
+    """Scales above 2 take another way through the mainloop, for a warp's rows and one K tile at a time."""
     kernel, rows, k = kernel_of("gemm", fields), 512, 640
     config, generator = kernel.config, torch.Generator().manual_seed(0)
     scales = torch.randint(129, (rows, k // 32), generator=generator, dtype=torch.uint8)
