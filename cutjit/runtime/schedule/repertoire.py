@@ -14,7 +14,7 @@ from cutjit.runtime.schedule.options import Option, shortlisted
 
 MOST_BUILDS = 12
 
-SAMPLED_ROWS = (1, 4, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 512, 768, 1024, 2048, 4096, 8192)
+SAMPLED_ROWS = (1, 4, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 512, 768, 1024, 1152, 2048, 4096, 8192)
 """The values of M, for each group, at which kernels are compared."""
 
 Ranking = Sequence[tuple[int, float]]
