@@ -102,10 +102,7 @@ def tiling_of(widths: Sequence[int], group_rows: Sequence[int]) -> tuple[int, fl
 @functools.lru_cache(maxsize=4096)
 def _cuts(widths: tuple[int, ...], m: int) -> list[tuple[int, int, int]]:
     """The rows of tiles, their height and a tile's time, as `cut` in tiling.cuh weighs them."""
-    lowest = {ceil(m / height): height for height in reversed(widths)}
-    return [(tiles, height, max(5 * (height + 96), 7 * (height + 32))) for tiles, height in lowest.items()][
-        ::-1
-    ]
+    return [(ceil(m / height), height, max(5 * (height + 96), 7 * (height + 32))) for height in widths]
 
 
 @functools.lru_cache(maxsize=4096)
