@@ -18,7 +18,7 @@ _LOADER_INSTRUCTIONS = 40
 # From a part's last wgmma to its sums. A guess.
 _LATENCY_CYCLES = 60
 
-# Fitted as `hopper_fp4`'s are.
+# Fitted as `hopper_fp4`'s are. `alone_cycles` and `alone_share_of_mma` keep that family's values.
 COSTS = cost.Costs(
     issue_cycles=1.67,
     issue_share_of_mma=0.341,
