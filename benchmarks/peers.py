@@ -55,7 +55,8 @@ def cublas(case: Case, probe: ProductProbe) -> Contender:
     if case.a in FP8_DTYPES:
         x, weights = probe.operands
         scales = probe.keywords["alpha"], torch.ones((), device="cuda")
-        return peer(probe, lambda w: torch._scaled_mm(x, w.mT, *scales, out_dtype=torch.bfloat16), weights)
+        product = _gated(case, lambda w: torch._scaled_mm(x, w.mT, *scales, out_dtype=torch.bfloat16))
+        return peer(probe, product, torch.cat(weights) if isinstance(weights, tuple) else weights)
     if case.b == "fp8_128x128":
         a, b = probe.operands
         x, x_scales = a.data.view(torch.float8_e4m3fn), a.scales.T.contiguous().T

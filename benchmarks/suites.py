@@ -164,6 +164,14 @@ _GATED_LAYERS = (
     ("gpt-oss", MX_W4A16, "interleaved", 200, 2880, 2880),
     ("Qwen3-4B", W4A16, "pair", 2048, 9728, 2560),
 )
+_DENSE_GATED_LAYERS = (
+    ("Llama-3-8B", "pair", 16, 14336, 4096),
+    ("Qwen2.5-7B", "halves", 128, 18944, 3584),
+    ("Phi-3-mini", "halves", 384, 8192, 3072),
+    ("gpt-oss", "interleaved", 1000, 2880, 2880),
+    ("Qwen3-4B", "pair", 2048, 9728, 2560),
+    ("Llama-3-8B", "halves", 4096, 14336, 4096),
+)
 _PROGRAM = "h = acc + residual[m, n]; stream[m, n] = h; squares[m] = sum(h * h); out = h * gain[n]"
 _GPT_OSS, _QWEN3 = ("gpt-oss-20b", "mxfp4", 32, 4, 2880, 2880), ("Qwen3-30B-A3B", "nvfp4", 128, 8, 2048, 768)
 _TOKENS = (1, 16, 128, 1024, 8192)
@@ -212,6 +220,14 @@ SUITES = {
     "mlp": [
         Case("gemm", *formats, m, n, k, prepared=formats != NVFP4, epilogue=SWIGLU, gating=gating, note=note)
         for note, formats, gating, m, n, k in _GATED_LAYERS
+    ],
+    "dense_mlp": [
+        Case("gemm", *formats, m, n, k, epilogue=epilogue, gating=gating, note=f"{note} {name}")
+        for name, formats, epilogue in (
+            ("bf16", _BF16, SWIGLU),
+            ("fp8", _FP8, "silu(alpha * gate) * (alpha * up)"),
+        )
+        for note, gating, m, n, k in _DENSE_GATED_LAYERS
     ],
     "program": [
         Case("gemm", *formats, 4096, 4096, 4096, prepared=note == "w4a16", epilogue=_PROGRAM, note=note)

@@ -3,19 +3,17 @@
 import ctypes
 import dataclasses
 import itertools
+import struct
 
 import pytest
 import torch
 
 import cutjit
 from cutjit import cache
-from cutjit.codegen.render import TEMPLATES
 from cutjit.runtime import abi
 from cutjit.runtime.tensors import layouts
 
 RETILE = """
-#include "builder/scale_tiles.cuh"
-
 __global__ void retile(builder::ScaleTiles tiles, uint32_t const* from, int first, int rows, uint32_t* to) {
   builder::retile_scales(tiles, from, first, rows, to);
 }
@@ -28,6 +26,38 @@ CUTJIT_EXPORT int64_t retile_group(int across, uint32_t* from, int first, int ro
 }
 """
 
+PAIR_OF = """
+// All that `Weights` asks of a block-scaled mainloop.
+struct Mainloop {
+  using ElementB = uint8_t;
+  using StrideB = cute::Stride<int64_t, cute::_1, int64_t>;
+  struct Sm1xxBlkScaledConfig {
+    static constexpr int SFVecSize = 32;
+  };
+};
+
+template <cutjit::Gating Gating>
+struct Gated {
+  using Operands = cutjit::epilogue::Operands<>;
+  static constexpr auto kGating = Gating;
+};
+
+template <cutjit::Gating Gating>
+int64_t pair_of(cutjit::Call const& call, void* workspace, cutjit::UpWeights* pair) {
+  using Weights = cutjit::builder::Weights<Mainloop, Gated<Gating>>;
+  if (workspace && Weights::prepare(call, workspace, nullptr)) return -1;
+  auto const multiplied = Weights::as_multiplied({call, {}}, workspace);
+  pair[0] = {multiplied.arguments.b, multiplied.problem.b}, pair[1] = multiplied.up;
+  return Weights::workspace_bytes(call.problem);
+}
+
+CUTJIT_EXPORT int64_t pair_of(bool is_interleaved, cutjit::Call const* call, void* workspace,
+                              cutjit::UpWeights* pair) {
+  return is_interleaved ? pair_of<cutjit::Gating::kInterleaved>(*call, workspace, pair)
+                        : pair_of<cutjit::Gating::kHalves>(*call, workspace, pair);
+}
+"""
+
 
 def grafted_recipe():
     kernel = cutjit.get_kernel(
@@ -35,9 +65,7 @@ def grafted_recipe():
     )
     source = kernel.source.replace("epilogue::fusion::Sm90AccFetch", "builder::ScaledAccumulator<128, 64>")
     assert source != kernel.source
-    name = "builder/scale_tiles.cuh"
-    headers = {**kernel.recipe.headers, name: (TEMPLATES / name).read_text()}
-    return dataclasses.replace(kernel.recipe, source=source + RETILE, headers=headers)
+    return dataclasses.replace(kernel.recipe, source=source + RETILE + PAIR_OF)
 
 
 @pytest.fixture(scope="module")
@@ -93,3 +121,47 @@ def test_each_group_gets_its_scales_in_tiles_of_its_own(library):
         if end > first:
             expected = layouts.scales_to("128x4", scales[first:end]).flatten()
             assert torch.equal(workspace[start : start + len(expected)], expected), (first, end)
+
+
+@pytest.mark.parametrize(
+    ("is_interleaved", "n", "is_copied"), [(False, 256, False), (False, 200, True), (True, 200, True)]
+)
+@pytest.mark.parametrize("ends", [None, [3, 3, 7]])
+def test_one_matrix_of_weights_becomes_a_pair_with_tiled_scales(library, is_interleaved, n, is_copied, ends):
+    batch, columns, k = 3, 12, 12 * 32
+    scales = torch.randint(1, 256, (batch, 2 * n, columns), dtype=torch.uint8, device="cuda")
+    data = torch.randint(256, (batch, 2 * n, k), dtype=torch.uint8, device="cuda")
+    stored, factors = layouts.scales_to("128x4", scales).flatten(1), torch.rand(batch, 2 * n, device="cuda")
+    offsets = ends and torch.tensor(ends, dtype=torch.int32, device="cuda")
+    strides = abi.OperandStrides(
+        abi.Strides(k, data.stride(0)), abi.Strides(0, stored.stride(0)), abi.Strides(4, 8 * n)
+    )
+    pointers = {"b_data": data, "b_scales": stored, "b_global_pointer": factors} | (
+        {"offsets": offsets} if ends else {}
+    )
+    arguments = abi.Arguments(**{name: tensor.data_ptr() for name, tensor in pointers.items()})
+    call = abi.Problem(7, n, k, batch, b=strides).pack() + arguments.pack()
+    weights = struct.Struct("@PPPf6q")
+    pair = ctypes.create_string_buffer(2 * weights.size)
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_bool, *[ctypes.c_void_p] * 3)
+    pair_of = signature(("pair_of", library))
+    size_bytes = pair_of(is_interleaved, call, None, pair)
+    assert (size_bytes > 0) == is_copied
+    workspace = torch.ones(size_bytes + 1, dtype=torch.uint8, device="cuda")
+    assert pair_of(is_interleaved, call, workspace.data_ptr(), pair) == size_bytes
+
+    def at(tensor, address, extents, steps):
+        item = tensor.element_size()
+        return tensor.as_strided(
+            extents, [step // item for step in steps], (address - tensor.data_ptr()) // item
+        )
+
+    for part, found in enumerate(weights.iter_unpack(pair)):
+        rows = slice(part, None, 2) if is_interleaved else slice(part * n, part * n + n)
+        own_data, own_scales, own_factors, _, row, step, _, scales_step, factor_row, factor_step = found
+        assert torch.equal(at(data, own_data, (batch, n, k), (step, row, 1)), data[:, rows])
+        assert torch.equal(at(factors, own_factors, (batch, n), (factor_step, factor_row)), factors[:, rows])
+        expected = layouts.scales_to("128x4", scales[:, rows].contiguous()).flatten(1)
+        tiled = at(workspace if is_copied else stored, own_scales, expected.shape, (scales_step, 1))
+        with_rows = [0, 2] if ends else [0, 1, 2]
+        assert torch.equal(tiled[with_rows], expected[with_rows])

@@ -13,6 +13,7 @@ HOPPER_FP8 = {**HOPPER, "a": "e4m3", "b": "e4m3"}
 B200 = {"op": "gemm", "a": "nvfp4", "b": "nvfp4", "arch": "sm_100a", "schedule": "1sm"}
 B200_DENSE = {**HOPPER, "arch": "sm_100a"}
 RTX = {**B200, "arch": "sm_120a", "schedule": "cooperative"}
+GATED = {"epilogue": "silu(gate) * up"}
 
 
 @pytest.mark.parametrize(
@@ -54,6 +55,20 @@ RTX = {**B200, "arch": "sm_120a", "schedule": "cooperative"}
         (RTX, {"split_k": 2, "swizzle": 4}, ["swizzle=4", "with split_k"]),
         (RTX, {"cluster": "2x1x1"}, ["no multicast", "1x1x1"]),
         (RTX, {"tile": "128x64x128"}, ["128x128x128"]),
+        (HOPPER | GATED, {"tile": "128x176x64"}, ["half its N", "128x192x64"]),
+        (HOPPER | GATED, {"swap_ab": True}, ["swap_ab=true", "as its B"]),
+        (HOPPER | GATED, {"epilogue_schedule": "direct"}, ["gated kernels"]),
+        (HOPPER | GATED, {"b_layout": "column_major", "tile": "128x192x64"}, ["column-major", "128x256x64"]),
+        (
+            HOPPER | GATED,
+            {"gating": "interleaved", "b_layout": "column_major", "tile": "128x256x64"},
+            ["every other row", "add fusion=separate"],
+        ),
+        (B200 | GATED, {"tile": "128x192x256"}, ["half its N", "128x256x256"]),
+        (B200 | GATED, {"split_k": 2}, ["split_k=2", "gated"]),
+        (B200 | GATED, {"tile": "128x256x256", "epilogue_tile": "128x128"}, ["32 or 64"]),
+        (B200_DENSE | GATED, {"schedule": "1sm", "tile": "64x128x64"}, ["M is 128"]),
+        (RTX | GATED, {"tile": "128x128x128"}, ["128x256x128"]),
     ],
 )
 def test_a_refusal_names_the_field_the_rule_and_what_is_near(base, fields, words):
@@ -150,3 +165,38 @@ def test_the_parts_of_all_batches_fit_the_grid(base):
     kernel = cutjit.get_kernel(base, split_k=4)
     assert kernel.family.refusal(kernel.config, Shape(1, 8, 4096, batch=16383)) is None
     assert "batch=16384 is above" in kernel.family.refusal(kernel.config, Shape(1, 8, 4096, batch=16384))
+
+
+@pytest.mark.parametrize("gating", ["pair", "halves", "interleaved"])
+@pytest.mark.parametrize("operation", [{"op": "gemm"}, {"op": "grouped_gemm", "groups": 8}], ids=str)
+@pytest.mark.parametrize(
+    ("gpu", "a", "b", "family"),
+    [
+        ("H100-SXM", "bf16", "bf16", "hopper_dense"),
+        ("H100-SXM", "e4m3", "e4m3", "hopper_dense"),
+        ("B200", "bf16", "bf16", "sm100_dense"),
+        ("B200", "nvfp4", "nvfp4", "sm100_block_scaled"),
+        ("B200", "fp8_1x128", "fp8_128x128", "sm100_blockwise"),
+        ("RTX-5090", "nvfp4", "nvfp4", "sm120_block_scaled"),
+        ("RTX-5090", "mxfp8", "mxfp8", "sm120_block_scaled"),
+    ],
+)
+def test_a_large_gated_product_is_one_kernel_of_the_native_family(gpu, a, b, family, operation, gating):
+    text = "out = silu(gate) * up; squares[m] = sum(out * out)"
+    chosen = cutjit.select(
+        **operation, a=a, b=b, epilogue=text, gating=gating, m=4096, n=4096, k=4096, gpu=gpu
+    )
+    assert chosen.family.name == family and not chosen.resolved.helpers
+
+
+@pytest.mark.parametrize(
+    ("fields", "n", "reason"),
+    [
+        (HOPPER | {"b_layout": "column_major"}, 100, "N=100 is not a multiple of 8"),
+        (B200 | {"a": "fp8_1x128", "b": "fp8_128x128"}, 192, "N=192 is not a multiple of 128"),
+    ],
+)
+def test_halves_must_meet_where_the_second_can_start(fields, n, reason):
+    halves, pair = (cutjit.get_kernel(fields | GATED, gating=gating) for gating in ("halves", "pair"))
+    assert reason in halves.family.refusal(halves.config, Shape(1, n, 128))
+    assert pair.family.refusal(pair.config, Shape(1, n, 128)) is None

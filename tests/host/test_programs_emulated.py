@@ -132,17 +132,22 @@ def test_gating_and_quantised_results_refuse(b, keywords, error, message):
 
 @pytest.mark.parametrize("gating", ["pair", "halves", "interleaved"])
 @pytest.mark.parametrize("gpu_properties", [("NVIDIA H100 80GB HBM3", 90, 132), ("NVIDIA B200", 100, 148)])
-def test_a_family_that_cannot_gate_gets_a_step_that_does(gating, gpu_properties, gpu):
+def test_gating_takes_a_step_of_its_own_only_on_request(gating, gpu_properties, gpu):
     gpu.become(*gpu_properties)
     b = (tokens(N) * 8, tokens(N) * 8) if gating == "pair" else tokens(2 * N) * 8
     case = Case(SWIGLU, tokens(M) * 8, b, gating=gating)
     builder = {"tile": (128, 128, 64), "cluster": (2, 1, 1)}
+    case.check(case.call(config=builder))
+    assert [config.op for config in gpu.launched] == ["gemm"]
     case.check(case.call(config=builder | {"fusion": "separate"}))
     assert "epilogue" in {config.op for config in gpu.launched}
-    with pytest.raises(ConfigError, match="add fusion=separate"):
-        case.call(config=builder)
-    large = {"op": "gemm", "a": "bf16", "b": "bf16", "m": 4096, "n": 4096, "k": 4096}
-    assert cutjit.select(**large, epilogue=SWIGLU, gating=gating).config.fusion == "separate"
+
+
+def test_interleaved_columns_are_gated_apart_and_not_copied(gpu):
+    layer = {"op": "gemm", "a": "bf16", "b": "bf16", "m": 64, "n": 4096, "k": 4096, "epilogue": SWIGLU}
+    layer |= {"gating": "interleaved", "b_layout": "column_major"}
+    chosen = cutjit.select(**layer).config
+    assert (chosen.fusion, chosen.b_layout) == ("separate", "column_major")
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,8 @@ class Product:
     """The operand that CUTLASS loads as its C: the first matrix of the result's dtype that is read."""
     in_root: tuple[int, ...] = ()
     """The operands that builder/program.cuh loads, stores or reduces, without shared memory."""
+    sums: int = 1
+    """How many make one element of the result: two, if it is gated."""
 
     @property
     def bits(self) -> int:
@@ -92,7 +94,7 @@ class Product:
 class Block:
     product: Product
     tile: Extents
-    """The MMA's tile, which `2sm` shares between two blocks."""
+    """The MMA's tile, which `2sm` shares between two blocks. Its N counts the gate's rows and up's."""
     sharers: int
     subtile: tuple[int, int]
     """The piece of the output that the epilogue passes through shared memory at a time."""
@@ -104,6 +106,9 @@ class Block:
     """How many of the epilogue's warps lie down a tile, and across it."""
     has_own_subtile: bool = False
     """Whether `subtile` is ours, and not what the builder would choose."""
+    passes: int = 1
+    """How often the mainloop goes along K: twice, if it multiplies by the gate's weights and up's in turn."""
+    keeps_sums_in_tmem: bool = False
 
     @property
     def rows(self) -> int:
@@ -111,17 +116,23 @@ class Block:
 
     @property
     def columns(self) -> int:
-        return self.tile[1]
+        """The result's."""
+        return self.tile[1] // self.product.sums
+
+    @property
+    def mma_columns(self) -> int:
+        """The rows of weights that a stage multiplies by."""
+        return self.tile[1] // self.passes
 
     @property
     def b_rows(self) -> int:
-        """The rows of B in the block's own shared memory."""
+        """The rows of one matrix of weights in the block's own shared memory."""
         return self.columns // self.sharers
 
     @property
     def stage_bytes(self) -> int:
         product, k = self.product, self.tile[2]
-        data_bytes = (self.rows + self.b_rows) * k * product.bits // 8
+        data_bytes = (self.rows + self.mma_columns // self.sharers) * k * product.bits // 8
         if product.is_blockwise:
             return data_bytes + round_up(4 * (self.rows + 1), _SCALE_PIPELINE_BYTES) + _SCALE_PIPELINE_BYTES
         if not product.is_block_scaled:
@@ -140,8 +151,8 @@ class Block:
         buffers = min(subtiles, 2)
         if product.has_source:
             buffers = max(min(subtiles, self.source_stages), buffers + 1)
-        per_row = product.leaf_axes.count("m") + product.is_block_scaled
-        per_column = product.leaf_axes.count("n") + product.is_block_scaled
+        per_row = product.leaf_axes.count("m") + product.is_block_scaled * product.sums
+        per_column = product.leaf_axes.count("n") + product.is_block_scaled * product.sums
         vector_bytes = 4 * (per_row * self.rows + per_column * self.columns)
         # sm_100a's direct epilogue keeps a byte for each element, in case a tree reduces.
         element_bytes = 1 if product.is_direct else buffers * product.out_bits // 8
@@ -150,7 +161,7 @@ class Block:
     def smem_bytes(self, stages: int) -> int:
         """An upper bound, which every generated source asserts."""
         parts = (
-            _BARRIER_BYTES + _TENSOR_MAP_BYTES * self.product.is_grouped,
+            _BARRIER_BYTES + _TENSOR_MAP_BYTES * self.product.is_grouped * self.product.sums,
             self.epilogue_bytes,
             stages * self.stage_bytes,
         )

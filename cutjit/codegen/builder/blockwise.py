@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from cutjit.codegen.builder.blocks import Product
 from cutjit.codegen.builder.family import BuilderFamily, product_of
 from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.family import Legal, Shape, only
@@ -28,18 +29,21 @@ class BlockwiseFamily(BuilderFamily):
     def serves(self, config: KernelConfig) -> bool:
         return config.operation.has_n and {"a": config.a, "b": config.b} == _PAIR
 
+    def gated_tiles(self, product: Product, schedule: str) -> Legal:
+        plain = self.mma_tiles(product, schedule)
+        return Legal(
+            [(m, 2 * n, k) for m, n, k in plain.values], f"{plain.rule}; with gating, its N is twice that"
+        )
+
     def samples(self, arch: str) -> Iterable[KernelConfig]:
         gemm = KernelConfig(op="gemm", arch=arch, **_PAIR)
         return [gemm, *(gemm.replace(op="grouped_gemm", grouping=way) for way in ("offsets", "list"))]
-
-    def fusion_refusal(self, config: KernelConfig) -> str | None:
-        if product_of(config).in_root:
-            return "its kernels read one matrix of the result's dtype, and have no further outputs"
-        return super().fusion_refusal(config)
 
     def refusal(self, config: KernelConfig, shape: Shape) -> str | None:
         product = product_of(config)
         for name, extent, multiple in (("K", shape.k, 16), ("N", shape.n, 128 // product.out_bits)):
             if extent % multiple:
                 return f"{name}={extent} is not a multiple of {multiple}"
+        if config.gating == "halves" and shape.n % BLOCK:
+            return f"N={shape.n} is not a multiple of {BLOCK}, so that up would start within a block"
         return super().refusal(config, shape)

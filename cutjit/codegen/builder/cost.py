@@ -43,7 +43,7 @@ class Pace:
 
 def _cluster_tiles(config: KernelConfig, block: Block, shape: Shape) -> int:
     assert config.cluster
-    sides = (block.rows * config.cluster[0], block.columns * config.cluster[1])
+    sides = (block.rows * config.cluster[0], block.tile[1] * config.cluster[1])
     rows, columns = sides[::-1] if block.product.is_swapped else sides
     return tile_rows(shape.m, shape.groups, rows) * ceil_div(shape.n, columns) * shape.batch
 
@@ -54,9 +54,9 @@ def _memory_us(config: KernelConfig, block: Block, shape: Shape, gpu: Gpu, block
     product = block.product
     a_bytes = shape.m * shape.k * product.bits / 8
     b_bytes = shape.n * min(shape.groups, shape.m) * shape.k * product.bits / 8
-    output_bytes = shape.m * shape.n * product.out_bits / 8 * (1 + product.matrices)
+    output_bytes = shape.m * shape.n / product.sums * product.out_bits / 8 * (1 + product.matrices)
     bandwidth_us = (a_bytes + b_bytes + output_bytes) / (_MEMORY_EFFICIENCY * gpu.memory_gb_per_s * 1e3)
-    b_rows = block.rows / config.cluster[1] if product.is_swapped else block.columns / config.cluster[0]
+    b_rows = block.rows / config.cluster[1] if product.is_swapped else block.mma_columns / config.cluster[0]
     b_stage_bytes = b_rows * block.tile[2] * product.bits / 8
     latency_us = b_bytes / (blocks * config.stages * b_stage_bytes) * _MEMORY_LATENCY_US
     return shape.batch * overlapped(bandwidth_us, latency_us, sharpness=_SHARPNESS)
@@ -65,12 +65,12 @@ def _memory_us(config: KernelConfig, block: Block, shape: Shape, gpu: Gpu, block
 def _l2_stage_bytes(config: KernelConfig, block: Block) -> float:
     """What one block's stage costs the L2, from which a multicast is read once."""
     assert config.cluster
-    own_rows = block.rows / config.cluster[1] + block.columns / config.cluster[0]
-    return block.stage_bytes * own_rows / (block.rows + block.b_rows)
+    own_rows = block.rows / config.cluster[1] + block.mma_columns / config.cluster[0]
+    return block.stage_bytes * own_rows / (block.rows + block.mma_columns // block.sharers)
 
 
 def estimate_us(config: KernelConfig, block: Block, pace: Pace, gpu: Gpu, shape: Shape) -> float:
-    """`config` is in the MMA's axes, and `shape` in the caller's."""
+    """`config` is in the MMA's axes, and `shape` in the caller's, with the gate's rows and up's as N."""
     assert config.cluster and config.split_k
     cluster_size = math.prod(config.cluster)
     slots = max(int(gpu.sm_count * (1 if cluster_size <= 2 else _USABLE_SHARE_OF_SMS)) // cluster_size, 1)
@@ -85,13 +85,13 @@ def estimate_us(config: KernelConfig, block: Block, pace: Pace, gpu: Gpu, shape:
     stage_clocks = max(
         pace.stage_clocks + l2_bytes * _POWER_CLOCKS_PER_L2_BYTE, l2_bytes / _L2_BYTES_PER_SM_CLOCK
     )
-    mainloop_clocks = ceil_div(shape.k, block.tile[2] * config.split_k) * stage_clocks
+    mainloop_clocks = ceil_div(shape.k, block.tile[2] * config.split_k) * block.passes * stage_clocks
     hidden_clocks = min(mainloop_clocks, pace.epilogue_clocks) * pace.hides_epilogue
     clocks = waves * (mainloop_clocks + pace.epilogue_clocks - hidden_clocks) + hidden_clocks
     memory_us = _memory_us(config, block, shape, gpu, busy * cluster_size)
     work_us = overlapped(clocks / (gpu.clock_ghz * 1e3), memory_us, sharpness=_SHARPNESS)
 
     # Partial sums are added one after another, so that the result is repeatable.
-    handover_us = _HANDOVER_US + block.rows * block.columns * 4 / _HANDOVER_BYTES_PER_US
+    handover_us = _HANDOVER_US + block.rows * block.tile[1] * 4 / _HANDOVER_BYTES_PER_US
     set_up_us = _SET_UP_US * (block.product.is_grouped or is_stream_k)
     return _LAUNCH_US + set_up_us + work_us + handovers * handover_us

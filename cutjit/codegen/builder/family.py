@@ -52,6 +52,7 @@ _SPLITS = (*range(1, 9), 16)
 _LARGEST_EXTENT = (1 << 31) - 1024
 """CUTLASS holds extents in an `int`, and rounds them up to whole tiles there."""
 _LARGEST_GRID_SIDE = 65535
+_NO_INTERLEAVED_COLUMNS = "TMA reads every other row of B only with K contiguous"
 
 
 def _roles(config: KernelConfig) -> tuple[int | None, tuple[int, ...]]:
@@ -70,7 +71,8 @@ def product_of(config: KernelConfig) -> Product:
         element, columns = config.b, columns[::-1]
         axes = tuple({"m": "n", "n": "m"}.get(each, each) for each in axes)
     manner = (bool(config.grouping), is_swapped, config.epilogue_schedule == "direct")
-    return Product(config.arch, element, config.out_dtype, axes, *columns, *manner, *_roles(config))
+    sums = 2 if config.gating else 1
+    return Product(config.arch, element, config.out_dtype, axes, *columns, *manner, *_roles(config), sums)
 
 
 def _for_mma(config: KernelConfig) -> KernelConfig:
@@ -91,12 +93,14 @@ def _for_caller(rule: Rule) -> Rule:
 
 
 def _swap_ab(config: KernelConfig) -> Legal:
+    if config.gating:
+        return Legal((False,), "the MMA takes the gate's weights and up's as its B", stays_open=True)
     return Legal((False, True), "the MMA computes the product or its transpose", stays_open=True)
 
 
 def _epilogue_schedule(config: KernelConfig) -> Legal:
-    if config.grouping:
-        return Legal(("tma",), "grouped kernels have no direct epilogue", stays_open=True)
+    if config.grouping or config.gating:
+        return Legal(("tma",), "grouped and gated kernels have no direct epilogue", stays_open=True)
     if _roles(config)[1] or config.out_dtype == SATURATING_DTYPE:
         rule = "a direct epilogue writes only a result of 16 or 32 bits, and reads one matrix of that dtype"
         return Legal(("tma",), rule, stays_open=True)
@@ -120,7 +124,10 @@ def _tile_scheduler(config: KernelConfig) -> Legal:
 def _split_k(config: KernelConfig) -> Legal:
     if config.tile_scheduler == "stream_k":
         return Legal(_SPLITS, "partial sums are added in turn, so more splits only wait longer")
-    return Legal((1,), "only tile_scheduler=stream_k splits K, and pingpong and grouped kernels lack it")
+    return Legal(
+        (1,),
+        "only tile_scheduler=stream_k splits K, and pingpong, grouped and sm_100a's gated kernels lack it",
+    )
 
 
 class BuilderFamily(Family):
@@ -134,7 +141,8 @@ class BuilderFamily(Family):
     """Those that the MMA can read with M or N contiguous."""
     has_launch_control = True
     """Whether the grid has a block for each tile, for running blocks to take over, as on Blackwell."""
-    writes_fp8 = False
+    gates_in_turn = True
+    """Whether a gated tile takes two passes along K, and not one with the gate's weights and up's."""
     unsplit_columns: int | None = None
     """A tile's N at which CUTLASS's stream-K scheduler takes whole tiles, whatever it is asked."""
 
@@ -145,7 +153,7 @@ class BuilderFamily(Family):
             "epilogue": only("acc", because="any expression of the epilogue language will do"),
             "grouping": groupings,
             "a_layout": lambda config: self._layouts(config, is_cut_into_groups=config.grouping == "offsets"),
-            "b_layout": lambda config: self._layouts(config, is_cut_into_groups=False),
+            "b_layout": self._b_layout,
             "a_scale_layout": _scale_layout,
             "b_scale_layout": _scale_layout,
             "schedule": only(*self.schedules, because="these are CUTLASS's schedules for this target"),
@@ -188,6 +196,12 @@ class BuilderFamily(Family):
     @abstractmethod
     def pace(self, block: Block, schedule: str) -> cost.Pace: ...
 
+    def gated_tiles(self, product: Product, schedule: str) -> Legal:
+        """As `mma_tiles`, with an N that counts the gate's rows and up's."""
+        plain = self.mma_tiles(product, schedule)
+        tiles = [(m, n, k) for m, n, k in plain.values if (m, n / 2, k) in plain.values]
+        return Legal(tiles, f"{plain.rule}; with gating, that also holds for half its N")
+
     def block_of(self, config: KernelConfig) -> Block:
         mma = _for_mma(config)
         return _block(self, product_of(config), config.schedule, mma.tile, mma.epilogue_tile)
@@ -204,6 +218,11 @@ class BuilderFamily(Family):
         if is_cut_into_groups:
             return Legal(("row_major",), "a group may start at any row, which TMA needs to be aligned")
         return Legal(("row_major", "column_major"), "TMA reads plain matrices")
+
+    def _b_layout(self, config: KernelConfig) -> Legal:
+        if config.gating == "interleaved":
+            return Legal(("row_major",), _NO_INTERLEAVED_COLUMNS)
+        return self._layouts(config, is_cut_into_groups=False)
 
     def _has_fixed_order(self, config: KernelConfig) -> bool:
         """Under launch control, split-K takes its tiles straight from the grid."""
@@ -239,6 +258,9 @@ class BuilderFamily(Family):
 
     def shortlist(self, config: KernelConfig) -> Iterable[Mapping[str, Any]]:
         for settings in self.mma_shortlist(config):
+            if config.gating and self.gates_in_turn and "tile" in settings:
+                m, n, k = settings["tile"]
+                settings = {**settings, "tile": (m, 2 * n, k)}
             turned = {name: mirrored(settings[name]) for name in AXIS_FIELDS if name in settings}
             yield {**settings, **turned} if config.swap_ab else settings
 
@@ -252,9 +274,8 @@ class BuilderFamily(Family):
         return functools.partial(cost.estimate_us, _for_mma(config), block, pace, gpu)
 
     def fusion_refusal(self, config: KernelConfig) -> str | None:
-        if config.out_dtype == SATURATING_DTYPE and not self.writes_fp8:
-            return "its kernels write 16 or 32 bits"
-        return "its kernels have no gating" if config.gating else None
+        skips_columns = config.gating == "interleaved" and config.b_layout == "column_major"
+        return _NO_INTERLEAVED_COLUMNS if skips_columns and config.b in self.column_major_formats else None
 
     def refusal(self, config: KernelConfig, shape: Shape) -> str | None:
         block = self.block_of(config)
@@ -271,6 +292,9 @@ class BuilderFamily(Family):
         for name, limit in limits.items():
             if extents[name] > limit:
                 return f"{name}={extents[name]} is above this kernel's limit of {limit}"
+        multiple = TMA_ALIGNMENT_BITS // product.bits
+        if config.gating == "halves" and product.b_is_column_major and shape.n % multiple:
+            return f"N={shape.n} is not a multiple of {multiple}, so that TMA could not start at up's rows"
         return _block_scaled_refusal(product, shape) if product.is_block_scaled else None
 
     def alignment(self, config: KernelConfig) -> Alignment:
@@ -323,7 +347,8 @@ def _subtiles(family: BuilderFamily, block: Block) -> Legal:
 
 @functools.lru_cache(maxsize=256)
 def _tiles(family: BuilderFamily, product: Product, schedule: str, tile_scheduler: str) -> Legal:
-    tiles, capacity_bytes = family.mma_tiles(product, schedule), SMEM_CAPACITY_BYTES[product.arch]
+    tiles = (family.gated_tiles if product.sums == 2 else family.mma_tiles)(product, schedule)
+    capacity_bytes = SMEM_CAPACITY_BYTES[product.arch]
     blocks = (family.block(product, schedule, tile) for tile in dict.fromkeys(tiles.values))
     fitting = [b.tile for b in blocks if b.suits_layouts() and b.most_stages(capacity_bytes) >= _LEAST_STAGES]
     rule = tiles.rule
@@ -331,7 +356,7 @@ def _tiles(family: BuilderFamily, product: Product, schedule: str, tile_schedule
         fitting = [tile for tile in fitting if tile[1] != family.unsplit_columns]
         rule += f"; CUTLASS has neither stream_k nor split_k for an N of {family.unsplit_columns}"
     if product.out_bits == 8:
-        rule += f"; for an fp8 result its N is a multiple of {LEAST_SWIZZLE_BYTES}"
+        rule += f"; for an fp8 result its N is a multiple of {LEAST_SWIZZLE_BYTES * product.sums}"
     if product.a_is_column_major or product.b_is_column_major:
         rule += f"; a block's part of a column-major operand must be a multiple of {SWIZZLE_BYTES} bytes wide"
     return Legal(fitting, f"{rule}; and two stages must fit beside the epilogue in {capacity_bytes} bytes")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from cutjit.codegen.builder.blocks import Block, Product
@@ -41,26 +42,53 @@ class Sm100Family(BuilderFamily):
     schedules = ("1sm", "2sm")
     unsplit_columns = 192  # `ForceDataParallel`, in sm100_tile_scheduler_stream_k.hpp.
 
+    def __init__(self) -> None:
+        super().__init__()
+        whole_tiles = Legal(
+            ("persistent",), "stream-K would join the gate's sums in tensor memory, but not up's"
+        )
+        usual = self.rules["tile_scheduler"]
+        self.rules = {
+            **self.rules,
+            "tile_scheduler": lambda config: whole_tiles if config.gating else usual(config),
+        }
+
+    def gated_tiles(self, product: Product, schedule: str) -> Legal:
+        tiles, rows = super().gated_tiles(product, schedule), 128 * sharers_of(schedule)
+        return Legal([tile for tile in tiles.values if tile[0] == rows], f"{tiles.rule}, and its M is {rows}")
+
+    def shortlist(self, config: KernelConfig) -> Iterable[Mapping[str, Any]]:
+        """Each pass of a gated tile loads A, which a cluster along N makes up for."""
+        for settings in super().shortlist(config):
+            yield settings
+            if config.gating and settings["schedule"] == "2sm":
+                yield {**settings, "cluster": (2, 2, 1)}
+
     def block(self, product: Product, schedule: str, tile: Extents) -> Block:
         sharers = sharers_of(schedule)
-        rows = tile[0] // sharers
-        columns = math.gcd(64, tile[1]) if product.is_direct else subtile_columns(product, rows, tile[1])
+        rows, width = tile[0] // sharers, tile[1] // product.sums
+        columns = math.gcd(64, width) if product.is_direct else subtile_columns(product, rows, width)
+        in_tmem = not product.is_blockwise
+        block = Block(
+            product, tile, sharers, (rows, columns), passes=product.sums, keeps_sums_in_tmem=in_tmem
+        )
         if sharers == 2 and rows == 64:
-            return Block(product, tile, sharers, (rows, columns), warps=(2, 2))
+            return dataclasses.replace(block, warps=(2, 2))
         # A thread holds a subtile's whole row of each further matrix and each term, so wide ones spill.
-        least = 64 if product.is_block_scaled and tile[1] == 256 else 32
-        if product.in_root and columns > least and tile[1] % least == 0:
-            return Block(product, tile, sharers, (rows, least), has_own_subtile=True)
-        return Block(product, tile, sharers, (rows, columns))
+        least = 64 if product.is_block_scaled and width == 256 else 32
+        if product.in_root and columns > least and width % least == 0:
+            return dataclasses.replace(block, subtile=(rows, least), has_own_subtile=True)
+        return block
 
     def subtiles(self, block: Block) -> Legal:
         if block.sharers == 2 and block.rows == 64:
             return Legal((), "where 2sm shares an M of 128, a subtile lies in two parts of tensor memory")
-        if block.product.is_block_scaled and block.columns == 256:
+        if block.product.is_block_scaled and block.tile[1] == 256:
+            widths = (block.columns // 4, block.columns // 2)
             return Legal(
-                [(block.rows, 64), (block.rows, 128)],
-                f"its M is {block.rows}, and its N 64 or 128: the scales take the room by which two "
-                "accumulators overlap",
+                [(block.rows, columns) for columns in widths],
+                f"its M is {block.rows}, and its N {widths[0]} or {widths[1]}: the scales take the room by "
+                "which two accumulators overlap",
             )
         return Legal(
             [(block.rows, columns) for columns in (16, 32, 64, 128)],

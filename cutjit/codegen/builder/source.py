@@ -14,6 +14,21 @@ TMA_ALIGNMENT_BITS = 128
 _RASTERS = {None: "Heuristic", "along_m": "AlongM", "along_n": "AlongN"}
 
 
+def _sums(block: Block) -> list[str]:
+    """The nodes that give `acc`, or `gate` and `up`."""
+    product, stock = block.product, "epilogue::fusion::Sm90AccFetch"
+    scaled = f"builder::ScaledAccumulator<{block.rows}, {block.columns}"
+    if product.sums == 1:
+        return [f"{scaled}>" if product.is_block_scaled else stock]
+    in_registers = ("builder::GateFetch", "builder::UpFetch")
+    gate, up = (stock, "builder::TmemUpFetch") if block.keeps_sums_in_tmem else in_registers
+    return (
+        [f"{scaled}, {gate}>", f"{scaled}, {up}, builder::kScaleOfUp>"]
+        if product.is_block_scaled
+        else [gate, up]
+    )
+
+
 def _leaves(block: Block) -> list[str]:
     """The children of the visitor tree's root, in the order that `builder::Evaluate` expects."""
     rows, columns = block.rows, block.columns
@@ -24,11 +39,9 @@ def _leaves(block: Block) -> list[str]:
         "mn": "epilogue::fusion::Sm90SrcFetch<ElementD>",
         None: "builder::InRoot",
     }
-    scaled = f"builder::ScaledAccumulator<{rows}, {columns}>"
-    accumulator = scaled if block.product.is_block_scaled else "epilogue::fusion::Sm90AccFetch"
     operands = enumerate(block.product.leaf_axes)
     return [
-        accumulator,
+        *_sums(block),
         *(nodes[axes].format(source=f"builder::kFirstOperand + {i}") for i, axes in operands),
     ]
 
@@ -84,7 +97,7 @@ def source_context(config: KernelConfig, block: Block, kernel_name: str) -> dict
         # CUTLASS names B's layout as a [K, N] matrix, and we as [N, K].
         "layout_b": with_scales(layout(product.b_is_column_major), "B"),
         "layout_d": layout(not product.is_swapped),
-        "tile": block.tile,
+        "tile": (block.tile[0], block.columns, block.tile[2]),
         "cluster": config.cluster,
         "subtile": block.subtile if has_own_subtile else None,
         "has_visitors": block.has_visitors,

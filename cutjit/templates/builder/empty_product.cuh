@@ -10,8 +10,12 @@ template <class Epilogue, class ElementD>
 CUTE_DEVICE epilogue::Values<Epilogue> write_empty_element(CallOf<Epilogue> const& call, int m, int n) {
   epilogue::Values<Epilogue> values;
   values.load_all(call, 0, m, n);
-  advance_bytes(static_cast<ElementD*>(call.arguments.d), m * call.problem.d.row)[n] =
-      ElementD(values.apply(0));
+  ElementD& result = advance_bytes(static_cast<ElementD*>(call.arguments.d), m * call.problem.d.row)[n];
+  if constexpr (kSumsOf<Epilogue> == 2) {
+    result = ElementD(values.apply(0, 0));
+  } else {
+    result = ElementD(values.apply(0));
+  }
   values.store_matrices(call, 0, m, n);
   return values;
 }

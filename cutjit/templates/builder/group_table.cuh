@@ -41,51 +41,60 @@ struct GroupTable {
     typename Kernel::StrideD dD;
   } epilogue;
 
-  CUTE_HOST_DEVICE static ScaleTiles scale_tiles(int64_t k) {
-    return ScaleTiles{ceil_div<int64_t>(k, 4 * Mainloop::Sm1xxBlkScaledConfig::SFVecSize)};
-  }
-
   void allocate(Arena& arena, int products) {
     auto const take = [&](auto*&... arrays) { (arena.take(arrays, products), ...); };
-    take(shapes, sources, mainloop.ptr_A, mainloop.ptr_B, mainloop.dA, mainloop.dB);
-    take(epilogue.ptr_C, epilogue.ptr_D, epilogue.dC, epilogue.dD);
-    if constexpr (kIsBlockScaled<Mainloop> || kIsBlockwise<Mainloop>) {
-      take(mainloop.ptr_SFA, mainloop.ptr_SFB, mainloop.layout_SFA, mainloop.layout_SFB);
-    }
+    take(shapes, sources, epilogue.ptr_C, epilogue.ptr_D, epilogue.dC, epilogue.dD);
+    for_each_b<Epilogue>(mainloop, {}, [&](auto& own, Call const&) {
+      take(own.ptr_A, own.ptr_B, own.dA, own.dB);
+      if constexpr (kIsBlockScaled<Mainloop> || kIsBlockwise<Mainloop>)
+        take(own.ptr_SFA, own.ptr_SFB, own.layout_SFA, own.layout_SFB);
+    });
   }
 
   CUTE_DEVICE void describe(int product, CallOf<Epilogue> const& given) const {
     CallOf<Epilogue> const call = for_mma<Kernel>(given);
     auto const& [problem, in] = static_cast<Call const&>(call);
     EpilogueOperand const c = source_matrix<Epilogue, ElementD>(call);
-    auto const set = [product](auto* array, auto* pointer) {
-      array[product] = static_cast<cute::remove_cvref_t<decltype(*array)>>(pointer);
-    };
     // Without rows, a product has no tiles, and CUTLASS looks no further.
     Shape const shape{problem.k > 0 && problem.n > 0 ? int(problem.m) : 0, int(problem.n), int(problem.k)};
     shapes[product] = shape;
     sources[product] = sources_of<Epilogue>(call);
-    set(mainloop.ptr_A, in.a.data);
-    set(mainloop.ptr_B, in.b.data);
-    set(epilogue.ptr_C, c.pointer);
-    set(epilogue.ptr_D, in.d);
-    mainloop.dA[product] =
-        element_strides<typename Kernel::ElementA, typename Kernel::InternalStrideA>(problem.a.data);
-    mainloop.dB[product] =
-        element_strides<typename Kernel::ElementB, typename Kernel::InternalStrideB>(problem.b.data);
+    set(epilogue.ptr_C[product], c.pointer);
+    set(epilogue.ptr_D[product], in.d);
     epilogue.dC[product] = element_strides<ElementD, typename Kernel::InternalStrideC>(c.strides);
     epilogue.dD[product] = element_strides<ElementD, typename Kernel::InternalStrideD>(problem.d);
+    for_each_b<Epilogue>(mainloop, call, [&](auto const& arrays, Call const& own) {
+      describe_operands(arrays, product, shape, own);
+    });
+  }
+
+ private:
+  template <class Element>
+  CUTE_DEVICE static void set(Element*& entry, void* pointer) {
+    entry = static_cast<Element*>(pointer);
+  }
+
+  template <class Arrays>
+  CUTE_DEVICE static void describe_operands(Arrays const& arrays, int product, Shape shape,
+                                            Call const& call) {
+    auto const& [problem, in] = call;
+    set(arrays.ptr_A[product], in.a.data);
+    set(arrays.ptr_B[product], in.b.data);
+    arrays.dA[product] =
+        element_strides<typename Kernel::ElementA, typename Kernel::InternalStrideA>(problem.a.data);
+    arrays.dB[product] =
+        element_strides<typename Kernel::ElementB, typename Kernel::InternalStrideB>(problem.b.data);
+    if constexpr (kIsBlockScaled<Mainloop> || kIsBlockwise<Mainloop>) {
+      set(arrays.ptr_SFA[product], in.a.scales);
+      set(arrays.ptr_SFB[product], in.b.scales);
+    }
     if constexpr (kIsBlockScaled<Mainloop>) {
-      set(mainloop.ptr_SFA, in.a.scales);
-      set(mainloop.ptr_SFB, in.b.scales);
-      mainloop.layout_SFA[product] = Mainloop::Sm1xxBlkScaledConfig::tile_atom_to_shape_SFA(shape);
-      mainloop.layout_SFB[product] = Mainloop::Sm1xxBlkScaledConfig::tile_atom_to_shape_SFB(shape);
+      arrays.layout_SFA[product] = Mainloop::Sm1xxBlkScaledConfig::tile_atom_to_shape_SFA(shape);
+      arrays.layout_SFB[product] = Mainloop::Sm1xxBlkScaledConfig::tile_atom_to_shape_SFB(shape);
     } else if constexpr (kIsBlockwise<Mainloop>) {
-      set(mainloop.ptr_SFA, in.a.scales);
-      set(mainloop.ptr_SFB, in.b.scales);
-      mainloop.layout_SFA[product] =
+      arrays.layout_SFA[product] =
           with_strides(Mainloop::ScaleConfig::tile_atom_to_shape_SFA(shape), problem.a.scales);
-      mainloop.layout_SFB[product] =
+      arrays.layout_SFB[product] =
           with_strides(Mainloop::ScaleConfig::tile_atom_to_shape_SFB(shape), problem.b.scales);
     }
   }
@@ -121,7 +130,7 @@ __global__ void set_up_groups(__grid_constant__ GroupSetup<Kernel, Epilogue, Kin
     int const rows = end - first;
     CallOf<Epilogue> product = rows_of<Epilogue, Parts>(batch_of<Epilogue>(call, group), first, rows);
     if constexpr (kIsBlockScaled<typename Kernel::CollectiveMainloop>) {
-      ScaleTiles const tiles = table.scale_tiles(call.problem.k);
+      auto const tiles = ScaleTiles::of<typename Kernel::CollectiveMainloop>(call.problem.k);
       uint32_t* const own = table.a_scale_words + tiles.first_word(first, group);
       retile_scales(tiles, static_cast<uint32_t const*>(call.arguments.a.scales), first, rows, own);
       product.arguments.a.scales = own;

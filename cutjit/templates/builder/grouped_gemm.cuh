@@ -4,22 +4,25 @@
 
 #include "builder/group_table.cuh"
 #include "builder/visitors.cuh"
+#include "builder/weights.cuh"
 
 namespace cutjit::builder {
 
-template <class Kernel, auto Entry, class Epilogue, class Parts, Grouping Kind>
+template <class Kernel, auto Entry, class GivenEpilogue, class Parts, Grouping Kind>
 class GroupedGemm {
+  using Epilogue = AsMultiplied<GivenEpilogue>;
+  using Mainloop = typename Kernel::CollectiveMainloop;
   using Call = CallOf<Epilogue>;
-  using Reductions = epilogue::Reductions<Epilogue, Parts, /*Overlap=*/true>;
-  static constexpr bool kRetilesScales =
-      Kind == Grouping::kOffsets && kIsBlockScaled<typename Kernel::CollectiveMainloop>;
+  using Reductions = epilogue::Reductions<GivenEpilogue, Parts, /*Overlap=*/true>;
+  using Weights = builder::Weights<Mainloop, GivenEpilogue>;
+  static constexpr bool kRetilesScales = Kind == Grouping::kOffsets && kIsBlockScaled<Mainloop>;
 
   // What lies where in the workspace.
   struct Plan {
     Call* calls;
     GroupTable<Kernel, Epilogue> table{};
     typename Kernel::Arguments arguments{cutlass::gemm::GemmUniversalMode::kGrouped};
-    char* tensor_maps;
+    char *weight_scales, *tensor_maps;
     size_t bytes;
 
     Plan(TileOrder order, Problem const* problems, int count, void* workspace) {
@@ -27,9 +30,11 @@ class GroupedGemm {
       for (int i = 0; i < count; ++i) products += problems[i].batch;
       Arena arena{workspace, Reductions::bytes(problems, count)};
       arena.take(calls, GroupList<Kind, Call>::workspace_bytes(count) / sizeof(Call));
+      arena.take(weight_scales, Weights::workspace_bytes(*problems));
       table.allocate(arena, products);
       if constexpr (kRetilesScales) {
-        arena.take(table.a_scale_words, table.scale_tiles(problems->k).first_word(problems->m, products));
+        arena.take(table.a_scale_words,
+                   ScaleTiles::of<Mainloop>(problems->k).first_word(problems->m, products));
       }
 
       arguments.problem_shape = {products, table.shapes, nullptr};
@@ -58,9 +63,13 @@ class GroupedGemm {
     GroupSetup<Kernel, Epilogue, Kind> setup{{}, plan.table};
     Reductions reductions(workspace);
     auto const describe = [&](int i, CallOf<Epilogue>& call) -> Error {
-      call = reductions.redirected(problems, operands, i);
-      return kIsBlockwise<typename Kernel::CollectiveMainloop> ? check_blockwise_strides(problems[i])
-                                                               : nullptr;
+      auto const given = reductions.redirected(problems, operands, i);
+      call = Weights::as_multiplied(given, plan.weight_scales);
+      Error error = nullptr;
+      for_each_b<Epilogue>(plan.table.mainloop, call, [&](auto const&, cutjit::Call const& own) {
+        if (!error) error = check_blockwise_strides<Mainloop>(own.problem);
+      });
+      return error ? error : Weights::prepare(given, plan.weight_scales, stream);
     };
     if (Error error = setup.calls.fill(count, plan.calls, stream, describe)) return error;
 

@@ -26,6 +26,7 @@ CUTE_HOST_DEVICE CallOf<Epilogue> batch_of(CallOf<Epilogue> call, int64_t batch)
   auto& [problem, arguments] = static_cast<Call&>(call);
   advance_batches(arguments.a, problem.a, batch);
   advance_batches(arguments.b, problem.b, batch);
+  if constexpr (Epilogue::kGating == Gating::kPair) advance_batches(call.up.operand, call.up.strides, batch);
   advance(arguments.d, batch * problem.d.batch);
   Epilogue::Operands::for_each(call, [&](auto, EpilogueOperand& operand, int) {
     advance(operand.pointer, batch * operand.strides.batch);
@@ -69,6 +70,20 @@ CUTE_HOST_DEVICE AnyCall for_mma(AnyCall const& call) {
     turned.arguments.a = call.arguments.b, turned.arguments.b = call.arguments.a;
   }
   return turned;
+}
+
+// Calls `visit(arguments, call)` with a mainloop's arguments, or with the gate's and then with up's. Up's
+// call has its weights as B.
+template <class Epilogue, class Arguments, class Visit>
+CUTE_HOST_DEVICE void for_each_b(Arguments& mainloop, CallOf<Epilogue> const& call, Visit visit) {
+  if constexpr (Epilogue::kGating == Gating::kPair) {
+    Call of_up = call;
+    of_up.arguments.b = call.up.operand, of_up.problem.b = call.up.strides;
+    visit(mainloop.gate, call);
+    visit(mainloop.up, of_up);
+  } else {
+    visit(mainloop, call);
+  }
 }
 
 // Which operand CUTLASS loads as its C: the first matrix of D's dtype that is read. -1 if there is none.
@@ -127,13 +142,18 @@ CUTE_HOST_DEVICE Layout with_strides(Layout layout, Strides bytes) {
   return layout;
 }
 
-inline Error check_blockwise_strides(Problem const& problem) {
-  auto const reach = [&](Strides bytes, int64_t rows) {
-    return (rows * bytes.row + problem.batch * bytes.batch + problem.k) / 4;
-  };
-  bool const fits = cute::max(reach(problem.a.scales, problem.m),
-                              reach(problem.b.scales, problem.n / 128 + 1)) <= INT32_MAX;
-  return fits ? nullptr : "an operand's scales must span less than 8 GiB";
+template <class Mainloop>
+Error check_blockwise_strides(Problem const& problem) {
+  if constexpr (kIsBlockwise<Mainloop>) {
+    auto const reach = [&](Strides bytes, int64_t rows) {
+      return (rows * bytes.row + problem.batch * bytes.batch + problem.k) / 4;
+    };
+    bool const fits =
+        cute::max(reach(problem.a.scales, problem.m),
+                  reach(problem.b.scales, problem.n / Mainloop::ScaleGranularityN + 1)) <= INT32_MAX;
+    if (!fits) return "an operand's scales must span less than 8 GiB";
+  }
+  return nullptr;
 }
 
 template <class Mainloop>
@@ -150,8 +170,8 @@ int64_t scale_offset(Problem const& problem, int row, int k, int batch) {
   }
 }
 
-// What the leaves of a visitor tree read: the two global scales, and then the epilogue's operands.
-inline constexpr int kScaleOfA = 0, kScaleOfB = 1, kFirstOperand = 2;
+// What the leaves of a visitor tree read: the global scales, and then the epilogue's operands.
+inline constexpr int kScaleOfA = 0, kScaleOfB = 1, kScaleOfUp = 2, kFirstOperand = 3;
 
 template <class Epilogue>
 using Sources = EpilogueOperands<kFirstOperand + Epilogue::Operands::kCount>;
@@ -164,6 +184,8 @@ template <class Epilogue>
 CUTE_HOST_DEVICE Sources<Epilogue> sources_of(CallOf<Epilogue> const& call) {
   Sources<Epilogue> sources{{as_operand(call.arguments.a.global_scale, call.problem.a.global_scale),
                              as_operand(call.arguments.b.global_scale, call.problem.b.global_scale)}};
+  if constexpr (Epilogue::kGating == Gating::kPair)
+    sources.operands[kScaleOfUp] = as_operand(call.up.operand.global_scale, call.up.strides.global_scale);
   Epilogue::Operands::for_each(call, [&](auto, EpilogueOperand const& operand, int i) {
     sources.operands[kFirstOperand + i] = operand;
   });

@@ -9,8 +9,14 @@
 
 namespace cutjit::builder {
 
-// Any node without state will do, since the root ignores its values.
-using InRoot = fusion::Sm90AccFetch;
+struct NoValues : fusion::EmptyConsumerStoreCallbacks {
+  template <class Sum, int Size>
+  CUTLASS_DEVICE cutlass::Array<float, Size> visit(cutlass::Array<Sum, Size> const&, int, int, int) {
+    return {};
+  }
+};
+
+using InRoot = Stateless<NoValues>;
 
 // A thread's terms of the reductions that have a result for each place `Along` one axis. It joins its own,
 // and then those of the lanes `Across` from it. Each warp across each tile gives one partial result.
@@ -130,8 +136,8 @@ struct Program : Node<ProgramParams<Epilogue>> {
       });
     }
 
-    template <int Size, class... Fragments>
-    CUTLASS_DEVICE auto visit(cutlass::Array<float, Size> const&, int epi_v, int epi_m, int epi_n,
+    template <class Sum, int Size, class... Fragments>
+    CUTLASS_DEVICE auto visit(cutlass::Array<Sum, Size> const&, int epi_v, int epi_m, int epi_n,
                               cutlass::Array<float, Size> acc, Fragments const&... children) {
       int const left_down = down.extent - down.start(epi_m, epi_n);
       int const left_across = across.extent - across.start(epi_m, epi_n);
@@ -141,9 +147,13 @@ struct Program : Node<ProgramParams<Epilogue>> {
         float const of_child[] = {float(typename Fragments::Element(children[i]))...};
         Operands::for_each(given, [&](auto kind, EpilogueOperand const&, int index) {
           if (kind.kIsRead && (kind.kAxes != epilogue::kBothAxes || index == kSourceMatrix))
-            values[value][index] = of_child[index];
+            values[value][index] = of_child[kSumsOf<Epilogue> - 1 + index];
         });
-        acc[i] = values[value].apply(float(acc[i]));
+        if constexpr (kSumsOf<Epilogue> == 2) {
+          acc[i] = values[value].apply(float(acc[i]), /*up=*/of_child[0]);
+        } else {
+          acc[i] = values[value].apply(float(acc[i]));
+        }
         bool const is_inside =
             typename Down::OfValue{}(value) < left_down && typename Across::OfValue{}(value) < left_across;
         terms_down.add(given, value, epi_m, values[value], is_inside);

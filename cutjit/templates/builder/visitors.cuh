@@ -64,6 +64,17 @@ struct Node {
   Params const* params;
 };
 
+// A leaf that has neither parameters nor shared memory.
+template <class Callbacks>
+struct Stateless : fusion::Sm90VisitorImpl<> {
+  using Sm90VisitorImpl::Sm90VisitorImpl;
+
+  template <bool ReferenceSrc, class Args>
+  CUTLASS_DEVICE Callbacks get_consumer_store_callbacks(Args const&) {
+    return {};
+  }
+};
+
 struct LeafParams {
   EpilogueOperand batched;
   EpilogueOperand const* per_group;
@@ -101,8 +112,8 @@ struct Scalar : SourceLeaf<Index> {
 
     CUTLASS_DEVICE void begin() { value = element_of(source, 0); }
 
-    template <int Size>
-    CUTLASS_DEVICE auto visit(cutlass::Array<float, Size> const&, int, int, int) {
+    template <class Sum, int Size>
+    CUTLASS_DEVICE auto visit(cutlass::Array<Sum, Size> const&, int, int, int) {
       cutlass::Array<float, Size> fragment;
       fragment.fill(value);
       return fragment;
@@ -157,8 +168,8 @@ struct Vector : SourceLeaf<Index> {
       cute::copy_aligned(cute::filter_zeros(partition(_, _, _, epi_m, epi_n)), cute::filter_zeros(registers));
     }
 
-    template <int Size>
-    CUTLASS_DEVICE auto visit(cutlass::Array<float, Size> const&, int epi_v, int, int) {
+    template <class Sum, int Size>
+    CUTLASS_DEVICE auto visit(cutlass::Array<Sum, Size> const&, int epi_v, int, int) {
       cutlass::Array<float, Size> fragment;
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < Size; ++i) fragment[i] = registers(epi_v * Size + i);
@@ -199,11 +210,11 @@ struct ApplyGlobalScales {
   }
 };
 
-// The `acc` of block-scaled operands, for a thread block's tile of `Rows` x `Columns`.
-template <int Rows, int Columns>
+// The `acc`, `gate` or `up` of block-scaled operands, for a thread block's tile of `Rows` x `Columns`.
+template <int Rows, int Columns, class Sums = fusion::Sm90AccFetch, int ScaleOfB = kScaleOfB>
 using ScaledAccumulator =
-    fusion::Sm90EVT<Compute<ApplyGlobalScales, float>, fusion::Sm90AccFetch, Vector<kScaleOfA, kPerRow, Rows>,
-                    Vector<kScaleOfB, kPerColumn, Columns>>;
+    fusion::Sm90EVT<Compute<ApplyGlobalScales, float>, Sums, Vector<kScaleOfA, kPerRow, Rows>,
+                    Vector<ScaleOfB, kPerColumn, Columns>>;
 
 template <class Epilogue>
 struct Expression {
@@ -218,13 +229,13 @@ struct Expression {
   };
 };
 
-// The root. Its children are `acc` and then the operands of `Epilogue`.
+// The root. Its children are `acc`, or `gate` and `up`, and then the operands of `Epilogue`.
 template <class Epilogue, class ElementD>
 using Evaluate = Compute<Expression<Epilogue>::template Function, ElementD>;
 
-template <class Stateless, class = void>
+template <class Unbound, class = void>
 struct Binder {
-  static typename Stateless::Arguments bind(Binding const&) { return {}; }
+  static typename Unbound::Arguments bind(Binding const&) { return {}; }
 };
 
 template <class Leaf>

@@ -37,6 +37,9 @@ struct WeightSets : Config {
   // A slab is the 16 rows of B that a warp gives to one wgmma.
   static constexpr int kConsumers = Config::kConsumerWarpgroups;
   static constexpr int kSlabs = Config::kTileN / 64 / kConsumers;
+
+  // An indexed A is gathered by whichever reads it first.
+  static constexpr bool kGathers = Config::kIsIndexed && !Config::kHasPrepass;
 };
 
 // For a product whose consumers look nothing up in shared memory.
@@ -46,14 +49,11 @@ struct NoTables {
 
 template <class Product>
 struct Traits : Product {
-  using Product::kConsumers, Product::kExpandedStages, Product::kGrouping, Product::kHasExpander,
-      Product::kMatrices, Product::kSlabs, Product::kSplitK, Product::kStages, Product::kSums,
-      Product::kTileM, Product::kWeightSets;
+  using Product::kConsumers, Product::kExpandedStages, Product::kGathers, Product::kGrouping,
+      Product::kHasExpander, Product::kMatrices, Product::kSlabs, Product::kSplitK, Product::kStages,
+      Product::kSums, Product::kTileM, Product::kWeightSets;
   using typename Product::A, typename Product::B;
   using Expanded = WideData<kTileM>;
-
-  // An indexed A is gathered by whichever reads it first.
-  static constexpr bool kGathers = Product::kIsIndexed && !Product::kHasPrepass;
 
   static constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
   static constexpr int kThreads = kConsumerThreads + (1 + kHasExpander) * kWarpgroupThreads;

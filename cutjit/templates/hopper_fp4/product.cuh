@@ -47,8 +47,8 @@ struct Fp4Product : WeightSets<Config> {
   static constexpr int kConsumerRegisters =
       WeightSets<Config>::kSlabs * Config::kTileM / 2 +
       (WeightSets<Config>::kSlabs == 2 || Config::kTileM > 128 ? 128 : 96);
-  static constexpr bool kGathers = Config::kIsIndexed && !Config::kHasPrepass;
-  static constexpr int kLoaderRegisters = kHasExpander || (Config::kTileM == 256 && !kGathers) ? 40 : 56;
+  static constexpr int kLoaderRegisters =
+      kHasExpander || (Config::kTileM == 256 && !WeightSets<Config>::kGathers) ? 40 : 56;
 };
 
 }  // namespace cutjit::hopper

@@ -66,7 +66,7 @@ class _Pieces(NamedTuple):
 
 def _pieces(block: Block, schedule: str) -> _Pieces:
     """In fp8, the widest of which two fit in registers beside the accumulators."""
-    columns = block.columns
+    columns = block.mma_columns
     if block.product.bits == 8:
         accumulators = block.rows * columns // warp_groups.threads_per_tile(schedule)
         if accumulators + columns <= warp_groups.MOST_ACCUMULATORS:
@@ -91,7 +91,7 @@ class HopperDense(BuilderFamily):
     column_major_formats = HALF_DTYPES
     schedules = warp_groups.SCHEDULES
     has_launch_control = False
-    writes_fp8 = True
+    gates_in_turn = False
 
     def mma_tiles(self, product: Product, schedule: str) -> Legal:
         threads = warp_groups.threads_per_tile(schedule)
@@ -118,7 +118,7 @@ class HopperDense(BuilderFamily):
         return power_of_two_clusters(longest_side=8, most_blocks=8)
 
     def block(self, product: Product, schedule: str, tile: Extents) -> Block:
-        subtile = (warp_groups.threads_per_tile(schedule) // 2, math.gcd(32, tile[1]))
+        subtile = (warp_groups.threads_per_tile(schedule) // 2, math.gcd(32, tile[1] // product.sums))
         warps = (warp_groups.threads_per_tile(schedule) // 32, 1)
         return Block(product, tile, 1, subtile, has_visitors=not product.is_direct, warps=warps)
 
@@ -135,7 +135,8 @@ class HopperDense(BuilderFamily):
         return {
             "arch_tag": "Sm90",
             "is_fp8": config.a in FP8_DTYPES,
-            "needs_extended_shapes": not {block.columns, pieces.columns} <= _COMMON_WGMMA_COLUMNS,
+            "needs_extended_shapes": not {block.columns, block.mma_columns, pieces.columns}
+            <= _COMMON_WGMMA_COLUMNS,
             "pieces": pieces,
             **warp_groups.schedule_tags(config),
         }
@@ -145,8 +146,8 @@ class HopperDense(BuilderFamily):
         pieces = _pieces(block, schedule)
         # A narrow wgmma is bound by reading its 64 rows of A, and all of B, from shared memory.
         slab_clocks = max(
-            _WGMMA_ROWS * block.columns * k_bits / _MAC_BITS_PER_CLOCK,
-            (_WGMMA_ROWS * block.columns // pieces.columns + block.columns)
+            _WGMMA_ROWS * block.mma_columns * k_bits / _MAC_BITS_PER_CLOCK,
+            (_WGMMA_ROWS * block.mma_columns // pieces.columns + block.mma_columns)
             * k_bits
             / 8
             / _SMEM_BYTES_PER_CLOCK,
@@ -158,7 +159,7 @@ class HopperDense(BuilderFamily):
         output_bytes = block.rows * block.columns * product.out_bits / 8
         return Pace(
             block.rows // _WGMMA_ROWS * slab_clocks,
-            output_bytes * (1 + product.matrices) / _EPILOGUE_BYTES_PER_CLOCK,
+            output_bytes * (product.sums + product.matrices) / _EPILOGUE_BYTES_PER_CLOCK,
             hides_epilogue=schedule == "pingpong",
         )
 

@@ -18,29 +18,30 @@ _LOADER_INSTRUCTIONS = 40
 # From a part's last wgmma to its sums. A guess.
 _LATENCY_CYCLES = 60
 
-# Fitted as `hopper_fp4`'s are. `alone_cycles` and `alone_share_of_mma` keep that family's values.
+# Fitted as `hopper_fp4`'s are. This model has no use for the constants that are left out.
 COSTS = cost.Costs(
-    issue_cycles=1.67,
-    issue_share_of_mma=0.341,
+    issue_cycles=1.68,
+    issue_share_of_mma=0.326,
+    alone_cycles=1.76,
     mma_slowdown=1.65,
-    power_slowdown=0.881,
-    power_cycles_per_kb=19.4,
-    shared_stage_discount=0.723,
+    power_slowdown=0.853,
+    power_cycles_per_kb=19.9,
+    shared_stage_discount=0.753,
     memory_efficiency=0.88,
     group_slowdown=0.93,
-    start_us=2.31,
-    group_us=2.44,
-    prepass_us=1.41,
-    prepass_us_per_mb=0.395,
-    next_wave_us=2.05,
-    write_us_per_kb=0.0158,
-    float32_us_per_kb=0.0287,
-    reduce_us_per_kb=0.0437,
+    start_us=2.3,
+    group_us=2.43,
+    prepass_us=1.42,
+    prepass_us_per_mb=0.406,
+    next_wave_us=2.04,
+    write_us_per_kb=0.0159,
+    float32_us_per_kb=0.0288,
+    reduce_us_per_kb=0.0441,
     handover_us=1.12,
-    handover_us_per_kb=0.021,
-    helper_us_per_kb=0.00946,
+    handover_us_per_kb=0.0205,
+    helper_us_per_kb=0.00952,
     stream_k_slowdown=1.07,
-    stream_k_slowdown_per_mb=0.00532,
+    stream_k_slowdown_per_mb=0.00525,
 )
 
 

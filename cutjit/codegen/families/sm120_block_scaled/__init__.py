@@ -44,7 +44,14 @@ class Sm120BlockScaled(BuilderFamily):
     def block(self, product: Product, schedule: str, tile: Extents) -> Block:
         warps = (warp_groups.threads_per_tile(schedule) // 64, 2)
         return Block(
-            product, tile, 1, (64, 32), source_stages=2, has_visitors=not product.is_direct, warps=warps
+            product,
+            tile,
+            1,
+            (64, 32),
+            source_stages=2,
+            has_visitors=not product.is_direct,
+            warps=warps,
+            passes=product.sums,
         )
 
     def subtiles(self, block: Block) -> Legal:

@@ -28,7 +28,8 @@ class Sm120Blockwise(BlockwiseFamily, Sm120BlockScaled):
         }
 
     def refusal(self, config: KernelConfig, shape: Shape) -> str | None:
-        for name, extent in (("K", shape.k), ("N", shape.n)):
+        rows = ("2N", 2 * shape.n) if config.gating == "interleaved" else ("N", shape.n)
+        for name, extent in (("K", shape.k), rows):
             if extent % BLOCK:
                 return f"{name}={extent} is not a multiple of {BLOCK}"
         return super().refusal(config, shape)
