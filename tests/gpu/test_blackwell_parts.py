@@ -13,6 +13,12 @@ from cutjit import cache
 from cutjit.runtime import abi
 from cutjit.runtime.tensors import layouts
 
+HOST = {"op": "gemm", "a": "bf16", "b": "bf16", "out_dtype": "fp32", "arch": "sm_90a"}
+HOST |= {"tile": (128, 64, 64), "stages": 4}
+BATCH, M, N, K = 2, 130, 72, 64
+WEIGHTS = struct.Struct("@PPPf6q")
+"""The header's `UpWeights`."""
+
 RETILE = """
 __global__ void retile(builder::ScaleTiles tiles, uint32_t const* from, int first, int rows, uint32_t* to) {
   builder::retile_scales(tiles, from, first, rows, to);
@@ -60,12 +66,44 @@ CUTJIT_EXPORT int64_t pair_of(bool is_interleaved, cutjit::Call const* call, voi
 
 
 def grafted_recipe():
-    kernel = cutjit.get_kernel(
-        op="gemm", a="bf16", b="bf16", out_dtype="fp32", arch="sm_90a", tile=(128, 64, 64), stages=4
-    )
+    kernel = cutjit.get_kernel(HOST)
     source = kernel.source.replace("epilogue::fusion::Sm90AccFetch", "builder::ScaledAccumulator<128, 64>")
     assert source != kernel.source
     return dataclasses.replace(kernel.recipe, source=source + RETILE + PAIR_OF)
+
+
+def gated_recipe():
+    kernel = cutjit.get_kernel(HOST, epilogue="gate - 2 * up")
+    source = kernel.source.replace(
+        "builder::GateFetch", "builder::ScaledAccumulator<128, 32, builder::GateFetch>"
+    )
+    up = "builder::ScaledAccumulator<128, 32, builder::UpFetch, builder::kScaleOfUp>"
+    return dataclasses.replace(kernel.recipe, source=source.replace("builder::UpFetch", up))
+
+
+class Scaled:
+    """Small integers, with global scales of these extents, or with a number."""
+
+    def __init__(self, rows, extents, seed):
+        generator = torch.Generator("cuda").manual_seed(seed)
+
+        def integers(*extents):
+            return torch.randint(1, 9, extents, generator=generator, device="cuda").float()
+
+        self.data = integers(BATCH, rows, K).bfloat16()
+        self.scale = (integers(*extents) if extents else torch.tensor(3.0, device="cuda")).expand(BATCH, rows)
+        self.values = self.data.double() * self.scale[:, :, None]
+        scale_strides = abi.Strides(4 * self.scale.stride(1), 4 * self.scale.stride(0))
+        self.strides = abi.OperandStrides(abi.Strides(2 * K, 2 * K * rows), global_scale=scale_strides)
+        self.arguments = (self.data.data_ptr(), 0, self.scale.data_ptr() if extents else 0, 3.0)
+
+
+def product(library, a, b, up=b""):
+    out = torch.zeros(BATCH, M, N, device="cuda")
+    problem = abi.Problem(M, N, K, BATCH, a.strides, b.strides, d=abi.Strides(4 * N, 4 * N * M), sm_count=4)
+    arguments = abi.Arguments(*a.arguments, *b.arguments, d=out.data_ptr())
+    assert abi.bind(library).launch(problem.pack(), arguments.pack() + up, 1, 0, 0) is None
+    return out.double()
 
 
 @pytest.fixture(scope="module")
@@ -81,26 +119,15 @@ def library():
     ids=str,
 )
 def test_global_scales_of_every_kind_reach_their_elements(library, a_extents, b_extents):
-    batch, m, n, k = 2, 130, 72, 64
-    generator = torch.Generator("cuda").manual_seed(0)
+    a, b = Scaled(M, a_extents, seed=0), Scaled(N, b_extents, seed=1)
+    assert torch.equal(product(library, a, b), a.values @ b.values.mT)
 
-    def integers(*extents):
-        return torch.randint(1, 9, extents, generator=generator, device="cuda").float()
 
-    def operand(rows, extents):
-        data = integers(batch, rows, k).bfloat16()
-        scale = (integers(*extents) if extents else torch.tensor(3.0, device="cuda")).expand(batch, rows)
-        scale_strides = abi.Strides(4 * scale.stride(1), 4 * scale.stride(0))
-        strides = abi.OperandStrides(abi.Strides(2 * k, 2 * k * rows), global_scale=scale_strides)
-        return data, scale, strides, (data.data_ptr(), 0, scale.data_ptr() if extents else 0, 3.0)
-
-    a, a_scale, a_strides, a_arguments = operand(m, a_extents)
-    b, b_scale, b_strides, b_arguments = operand(n, b_extents)
-    out = torch.zeros(batch, m, n, device="cuda")
-    problem = abi.Problem(m, n, k, batch, a_strides, b_strides, d=abi.Strides(4 * n, 4 * n * m), sm_count=4)
-    arguments = abi.Arguments(*a_arguments, *b_arguments, d=out.data_ptr())
-    assert abi.bind(library).launch(problem.pack(), arguments.pack(), 1, 0, 0) is None
-    assert torch.equal(out.double(), a.double() @ b.double().mT * a_scale[:, :, None] * b_scale[:, None, :])
+def test_gate_and_up_have_global_scales_of_their_own(library):
+    a, gate, up = Scaled(M, (2, M), seed=0), Scaled(N, (2, 1), seed=1), Scaled(N, (1, N), seed=2)
+    weights = WEIGHTS.pack(*up.arguments, *itertools.chain(*up.strides))
+    found = product(cache.load(cache.obtain(gated_recipe())), a, gate, weights)
+    assert torch.equal(found, a.values @ (gate.values - 2 * up.values).mT)
 
 
 def test_each_group_gets_its_scales_in_tiles_of_its_own(library):
@@ -141,8 +168,7 @@ def test_one_matrix_of_weights_becomes_a_pair_with_tiled_scales(library, is_inte
     )
     arguments = abi.Arguments(**{name: tensor.data_ptr() for name, tensor in pointers.items()})
     call = abi.Problem(7, n, k, batch, b=strides).pack() + arguments.pack()
-    weights = struct.Struct("@PPPf6q")
-    pair = ctypes.create_string_buffer(2 * weights.size)
+    pair = ctypes.create_string_buffer(2 * WEIGHTS.size)
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_bool, *[ctypes.c_void_p] * 3)
     pair_of = signature(("pair_of", library))
     size_bytes = pair_of(is_interleaved, call, None, pair)
@@ -156,7 +182,7 @@ def test_one_matrix_of_weights_becomes_a_pair_with_tiled_scales(library, is_inte
             extents, [step // item for step in steps], (address - tensor.data_ptr()) // item
         )
 
-    for part, found in enumerate(weights.iter_unpack(pair)):
+    for part, found in enumerate(WEIGHTS.iter_unpack(pair)):
         rows = slice(part, None, 2) if is_interleaved else slice(part * n, part * n + n)
         own_data, own_scales, own_factors, _, row, step, _, scales_step, factor_row, factor_step = found
         assert torch.equal(at(data, own_data, (batch, n, k), (step, row, 1)), data[:, rows])

@@ -14,7 +14,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from cutjit.codegen.builder import cost
+from cutjit.codegen.builder import cost, limits
 from cutjit.codegen.builder.blocks import (
     LEAST_SWIZZLE_BYTES,
     MAX_STAGES,
@@ -22,7 +22,6 @@ from cutjit.codegen.builder.blocks import (
     SWIZZLE_ROWS,
     Block,
     Product,
-    ceil_div,
 )
 from cutjit.codegen.builder.source import TMA_ALIGNMENT_BITS, source_context
 from cutjit.codegen.config import Extents, KernelConfig
@@ -49,9 +48,6 @@ from cutjit.codegen.lowering import AXIS_FIELDS, mirrored, mirrored_how, mirrore
 
 _LEAST_STAGES = 2
 _SPLITS = (*range(1, 9), 16)
-_LARGEST_EXTENT = (1 << 31) - 1024
-"""CUTLASS holds extents in an `int`, and rounds them up to whole tiles there."""
-_LARGEST_GRID_SIDE = 65535
 _NO_INTERLEAVED_COLUMNS = "TMA reads every other row of B only with K contiguous"
 
 
@@ -199,7 +195,8 @@ class BuilderFamily(Family):
     def gated_tiles(self, product: Product, schedule: str) -> Legal:
         """As `mma_tiles`, with an N that counts the gate's rows and up's."""
         plain = self.mma_tiles(product, schedule)
-        tiles = [(m, n, k) for m, n, k in plain.values if (m, n / 2, k) in plain.values]
+        doubled = {(m, 2 * n, k) for m, n, k in plain.values}
+        tiles = [tile for tile in plain.values if tile in doubled]
         return Legal(tiles, f"{plain.rule}; with gating, that also holds for half its N")
 
     def block_of(self, config: KernelConfig) -> Block:
@@ -278,24 +275,9 @@ class BuilderFamily(Family):
         return _NO_INTERLEAVED_COLUMNS if skips_columns and config.b in self.column_major_formats else None
 
     def refusal(self, config: KernelConfig, shape: Shape) -> str | None:
-        block = self.block_of(config)
-        product = block.product
-        limits = dict.fromkeys(("M", "N", "K", "batch"), _LARGEST_EXTENT)
-        if product.is_grouped:
-            limits["groups"] = _LARGEST_GRID_SIDE
-        elif self.has_launch_control:
-            sides = _LARGEST_GRID_SIDE - 15  # Leaves room to round up to whole clusters.
-            batches = _LARGEST_GRID_SIDE // (config.split_k or 1)  # The grid's z counts the parts of each.
-            down, across = "NM" if product.is_swapped else "MN"
-            limits |= {down: sides * block.rows, across: sides * block.columns, "batch": batches}
-        extents = {"M": shape.m, "N": shape.n, "K": shape.k, "batch": shape.batch, "groups": shape.groups}
-        for name, limit in limits.items():
-            if extents[name] > limit:
-                return f"{name}={extents[name]} is above this kernel's limit of {limit}"
-        multiple = TMA_ALIGNMENT_BITS // product.bits
-        if config.gating == "halves" and product.b_is_column_major and shape.n % multiple:
-            return f"N={shape.n} is not a multiple of {multiple}, so that TMA could not start at up's rows"
-        return _block_scaled_refusal(product, shape) if product.is_block_scaled else None
+        return limits.refusal(
+            config, self.block_of(config), shape, has_launch_control=self.has_launch_control
+        )
 
     def alignment(self, config: KernelConfig) -> Alignment:
         tma_bytes = TMA_ALIGNMENT_BITS // 8
@@ -306,19 +288,6 @@ class BuilderFamily(Family):
             needs_zero_scale_padding=config.a in BYTE_SCALED_FORMATS,
             writes_past_rows=True,
         )
-
-
-def _block_scaled_refusal(product: Product, shape: Shape) -> str | None:
-    """What `can_implement` refuses. Dense kernels have no family to fall back on, and take padded copies."""
-    for name, extent, bits in (("K", shape.k, product.bits), ("N", shape.n, product.out_bits)):
-        if extent % (multiple := TMA_ALIGNMENT_BITS // bits):
-            return f"{name}={extent} is not a multiple of {multiple}"
-    scales = max(shape.m, shape.n) * ceil_div(shape.k, BLOCK_FORMATS[product.element].block)
-    if scales > _LARGEST_EXTENT // 2:
-        return (
-            f"an operand has {scales} block scales, and CUTLASS's layout of them holds {_LARGEST_EXTENT // 2}"
-        )
-    return None
 
 
 @functools.lru_cache(maxsize=4096)

@@ -22,11 +22,9 @@ def _sums(block: Block) -> list[str]:
         return [f"{scaled}>" if product.is_block_scaled else stock]
     in_registers = ("builder::GateFetch", "builder::UpFetch")
     gate, up = (stock, "builder::TmemUpFetch") if block.keeps_sums_in_tmem else in_registers
-    return (
-        [f"{scaled}, {gate}>", f"{scaled}, {up}, builder::kScaleOfUp>"]
-        if product.is_block_scaled
-        else [gate, up]
-    )
+    if product.is_block_scaled:
+        return [f"{scaled}, {gate}>", f"{scaled}, {up}, builder::kScaleOfUp>"]
+    return [gate, up]
 
 
 def _leaves(block: Block) -> list[str]:
