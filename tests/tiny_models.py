@@ -125,3 +125,7 @@ def publish(model, folder, pack=modelopt, quantization=MODELOPT, packs=is_projec
 
 def layers_of(model, kind=cutjit.nn.Linear | cutjit.nn.Experts):
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, kind)}
+
+
+def without(pattern):
+    return lambda tensors: {name: each for name, each in tensors.items() if not re.search(pattern, name)}
