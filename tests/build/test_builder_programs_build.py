@@ -29,6 +29,8 @@ CONFIGS = [
     BLOCKWISE | {"gating": "interleaved", "schedule": "1sm", "tile": (64, 256, 128)},
     BLOCKWISE | GROUPED | {"gating": "pair", "schedule": "2sm"},
     BLOCKWISE | {"gating": "interleaved", "arch": "sm_120a"},
+    DENSE | {"schedule": "2sm", "tile": (128, 192, 64), "out_dtype": "e4m3"},
+    SCALED | {"arch": "sm_120a", "schedule": "pingpong", "swap_ab": True, "out_dtype": "e4m3"},
 ]
 
 

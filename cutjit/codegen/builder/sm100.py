@@ -76,6 +76,9 @@ class Sm100Family(BuilderFamily):
             return dataclasses.replace(block, warps=(2, 2))
         # A thread holds a subtile's whole row of each further matrix and each term, so wide ones spill.
         least = 64 if product.is_block_scaled and width == 256 else 32
+        if product.is_block_scaled and tile[1] == 256 and columns < width // 4:
+            # The scales need more room than so narrow an overlap leaves.
+            return dataclasses.replace(block, subtile=(rows, width // 4), has_own_subtile=True)
         if product.in_root and columns > least and width % least == 0:
             return dataclasses.replace(block, subtile=(rows, least), has_own_subtile=True)
         return block

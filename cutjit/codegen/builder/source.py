@@ -71,9 +71,7 @@ def source_context(config: KernelConfig, block: Block, kernel_name: str) -> dict
     """All but the architecture's tags, which its family supplies. `config` is in the MMA's axes."""
     assert config.a and config.b and config.cluster and config.stages
     product = block.product
-    has_own_subtile = (
-        config.epilogue_tile or block.has_own_subtile or product.is_direct or product.out_bits == 8
-    )
+    has_own_subtile = config.epilogue_tile or block.has_own_subtile or product.is_direct
 
     def layout(is_row_major: bool) -> str:
         # A pointer to a layout asks for an array of strides, one for each group.

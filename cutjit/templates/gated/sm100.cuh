@@ -33,7 +33,8 @@ struct Sm100InTurn : Sm100Loads<Mainloop> {
   using Sm100Loads<Mainloop>::Sm100Loads;
 
   static constexpr int kTmemColumns = 512, kColumns = cute::size<1>(typename Mainloop::TileShape{});
-  static_assert(cute::size<0>(typename Mainloop::CtaShape_MNK{}) == 128, "a column must hold one of a tile");
+  static_assert(cute::size<0>(typename Mainloop::CtaShape_MNK{}) == 128,
+                "a block's rows must be the lanes of tensor memory");
 
   // There are two tiles' sums, so that an epilogue runs beside the next mainloop. Where they leave no room
   // for scales they overlap by a subtile, which the epilogue takes first, as in CUTLASS's tiles of 256.

@@ -1,6 +1,7 @@
 // The loads of the gated mainloops of sm_100a: CUTLASS's run over a tile's K for the gate, and then for up.
 //
-// One MMA for both would take half of its scales from each, and the 128x4 layout has no half tiles.
+// So the loads and the MMAs stay CUTLASS's own, whatever the format. One MMA for both would need loads of
+// half tiles, which the 128x4 layout of block scales does not have.
 #pragma once
 
 #include "gated/pair.cuh"

@@ -71,14 +71,21 @@ struct BlockwiseInTurn : Sm100Loads<WithUsualNames<Mainloop>> {
   template <class Pipeline, class State, class Tiles, class Inputs, class... Rest>
   CUTLASS_DEVICE auto load_sf(Pipeline pipeline, State state, cute::tuple<Tiles, Both<Inputs>> const& inputs,
                               Rest const&... rest) {
-    return load_sf(pipeline, state, cute::get<1>(inputs), rest...);
+    return load_scales(pipeline, state, cute::get<1>(inputs), rest...);
   }
 
-  template <class Pipeline, class State, class Inputs, class... Rest>
-  CUTLASS_DEVICE auto load_sf(Pipeline pipeline, State state, Both<Inputs> const& inputs,
-                              Rest const&... rest) {
-    State const after = cute::get<0>(Mainloop::load_sf(pipeline, state, inputs.gate, rest...));
-    return Mainloop::load_sf(pipeline, after, inputs.up, rest...);
+  // In a plain kernel each of a warp's lanes copies a scale of B, unless that lies outside the layout. With
+  // two scales to a tile, the others would land in later stages. So the layout must end with the tile.
+  template <class Pipeline, class State, class Inputs, class Place, class... Rest>
+  CUTLASS_DEVICE auto load_sf(Pipeline pipeline, State state, CountedInputs<Inputs> inputs,
+                              Place const& place, Rest const&... rest) {
+    auto const end_with_tile = [&](auto& layout) {
+      auto& blocks = cute::get<0, 1>(layout.shape());
+      blocks = cute::min(blocks, (cute::get<1>(place) + 1) * Mainloop::ScaleNsPerTile);
+    };
+    end_with_tile(inputs.gate.layout_SFB);
+    end_with_tile(inputs.up.layout_SFB);
+    return load_scales(pipeline, state, inputs, place, rest...);
   }
 
   using Mainloop::mma_init;
@@ -100,6 +107,14 @@ struct BlockwiseInTurn : Sm100Loads<WithUsualNames<Mainloop>> {
     auto const gate = Mainloop::accum(pipelines, states, rest...);
     auto const [up, copy, after] = Mainloop::accum(pipelines, cute::get<2>(gate), rest...);
     return cute::make_tuple(zip_sums(cute::get<0>(gate), up), copy, after);
+  }
+
+ private:
+  template <class Pipeline, class State, class Inputs, class... Rest>
+  CUTLASS_DEVICE auto load_scales(Pipeline pipeline, State state, Both<Inputs> const& inputs,
+                                  Rest const&... rest) {
+    State const after = cute::get<0>(Mainloop::load_sf(pipeline, state, inputs.gate, rest...));
+    return Mainloop::load_sf(pipeline, after, inputs.up, rest...);
   }
 };
 

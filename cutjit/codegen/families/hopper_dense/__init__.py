@@ -120,7 +120,10 @@ class HopperDense(BuilderFamily):
     def block(self, product: Product, schedule: str, tile: Extents) -> Block:
         subtile = (warp_groups.threads_per_tile(schedule) // 2, math.gcd(32, tile[1] // product.sums))
         warps = (warp_groups.threads_per_tile(schedule) // 32, 1)
-        return Block(product, tile, 1, subtile, has_visitors=not product.is_direct, warps=warps)
+        is_own = product.out_bits == 8  # The builder would take wider subtiles for that.
+        return Block(
+            product, tile, 1, subtile, has_visitors=not product.is_direct, warps=warps, has_own_subtile=is_own
+        )
 
     def subtiles(self, block: Block) -> Legal:
         return Legal(
