@@ -26,6 +26,8 @@ _MAC_BITS_PER_CLOCK = 2048 * 16
 _SMEM_BYTES_PER_CLOCK = 128
 # Fitted on an H100, together with the constants of `builder.cost`.
 _EPILOGUE_BYTES_PER_CLOCK = 45.0
+_GATING_SLOWDOWN = 3
+"""Of the epilogue, for each byte of the result. From `dense_mlp`, whose activation is silu."""
 _PROMOTION_CLOCKS = 300.0
 """For one warp group to see its fp8 wgmmas end, add their sums, and start the next."""
 
@@ -52,6 +54,9 @@ _FP8_KERNELS = (
     ("pingpong", (64, 32, 128), (1, 1), 1),
     ("cooperative", (128, 64, 128), (1, 1), 4),
 )
+# With gating: a wide tile for few rows, and one that hides the activation. Timed on an H100 with `dense_mlp`.
+_GATED_HALF_KERNELS = (("pingpong", (64, 256, 64), (2, 1), 1), ("pingpong", (128, 192, 64), (2, 1), 1))
+_GATED_FP8_KERNELS = (("pingpong", (64, 128, 128), (1, 1), 1),)
 # For the few rows that swap_ab makes the MMA's N.
 _NARROW_KERNELS = (("pingpong", (64, 16, 128), (1, 1), 1), ("cooperative", (128, 16, 128), (1, 1), 4))
 
@@ -162,13 +167,17 @@ class HopperDense(BuilderFamily):
         output_bytes = block.rows * block.columns * product.out_bits / 8
         return Pace(
             block.rows // _WGMMA_ROWS * slab_clocks,
-            output_bytes * (product.sums + product.matrices) / _EPILOGUE_BYTES_PER_CLOCK,
+            output_bytes
+            * ((_GATING_SLOWDOWN if product.sums == 2 else 1) + product.matrices)
+            / _EPILOGUE_BYTES_PER_CLOCK,
             hides_epilogue=schedule == "pingpong",
         )
 
     def mma_shortlist(self, config: KernelConfig) -> Iterable[Mapping[str, Any]]:
         half_kernels = (*_HALF_KERNELS, _WIDE_PINGPONG) if _is_light(config) else _HALF_KERNELS
-        kernels = _FP8_KERNELS if config.a in FP8_DTYPES else half_kernels
+        kernels: tuple[Any, ...] = _FP8_KERNELS if config.a in FP8_DTYPES else half_kernels
+        if config.gating and not any(operand.is_matrix or operand.result for operand in config.operands):
+            kernels += _GATED_FP8_KERNELS if config.a in FP8_DTYPES else _GATED_HALF_KERNELS
         narrow = _NARROW_KERNELS if config.swap_ab else ()
         for schedule, tile, (cluster_m, cluster_n), split_k in (*kernels, *narrow):
             yield {
