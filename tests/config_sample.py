@@ -20,7 +20,10 @@ def random_completion(family, config, generator):
     """Follows the rules, taking any legal value for each open field. `None` at a dead end."""
     for name, rule in family.rules.items():
         if name == "epilogue":
-            config = config.replace(epilogue=generator.choice(EPILOGUES))
+            text = generator.choice(EPILOGUES)
+            config = config.replace(
+                epilogue=text.replace("acc", "silu(gate) * up") if config.gating else text
+            )
         elif getattr(config, name) is None:
             legal = rule(config)
             if legal:

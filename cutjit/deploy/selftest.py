@@ -100,10 +100,11 @@ def samples_of(family: Family, arch: str) -> Iterator[Resolved]:
 
 
 def _one_for_each_op(family: Family, arch: str) -> list[tuple[str, Kernel]]:
-    first: dict[str | None, Resolved] = {}
+    """With and without gating, where the family's samples have both."""
+    first: dict[tuple[str | None, bool], Resolved] = {}
     for resolved in samples_of(family, arch):
         if not resolved.requested.operation.is_step:
-            first.setdefault(resolved.config.op, resolved)
+            first.setdefault((resolved.config.op, bool(resolved.config.gating)), resolved)
     return [(family.name, Kernel(resolved)) for resolved in first.values()]
 
 

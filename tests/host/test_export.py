@@ -77,7 +77,8 @@ def program(config, batch):
     """Like `problem`, for an epilogue with gating or operands of its own."""
     ends = [16, 16, M] if config.grouping == "offsets" else None
     groups, batch = ((3,), ()) if ends else (batch, batch)
-    rows = {None: (N,) * (config.op != "gemv"), "pair": (N,)}.get(config.gating, (2 * N,))
+    n = 128 if config.b == "fp8_128x128" else N
+    rows = {None: (n,) * (config.op != "gemv"), "pair": (n,)}.get(config.gating, (2 * n,))
     a, b = operand(config, "a", *batch, M, K), operand(config, "b", *groups, *rows, K)
     b = (b, operand(config, "b", *groups, *rows, K)) if config.takes_up else b
     read = reference.quantized(a, config.b, scale_rounding=config.scale_rounding) if config.quantize_a else a

@@ -75,7 +75,8 @@ def test_each_samples_source_says_what_its_config_does(family, arch):
         heading = source.splitlines()[0]
         assert all(word in heading for word in (config.a, config.b or "", config.out_dtype, arch)), heading
         if shape := re.search(r"TileShape = Shape<Int<(\d+)>, Int<(\d+)>, Int<(\d+)>>", source):
-            assert tuple(map(int, shape.groups())) == config.tile
+            m, n, k = map(int, shape.groups())  # Of the result, which has a column for two gated rows.
+            assert (m, n * (2 if config.gating else 1), k) == config.tile
         elif config.tile:
             stated = {"MNK".index(axis): int(n) for axis, n in re.findall(r"kTile([MNK]) = (\d+)", source)}
             assert len(stated) >= 2 and all(config.tile[axis] == n for axis, n in stated.items())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from cutjit.codegen.builder.blocks import Product
-from cutjit.codegen.builder.family import BuilderFamily, product_of
+from cutjit.codegen.builder.family import BuilderFamily, gated_samples, product_of
 from cutjit.codegen.config import KernelConfig
 from cutjit.codegen.family import Legal, Shape, only
 
@@ -37,7 +37,8 @@ class BlockwiseFamily(BuilderFamily):
 
     def samples(self, arch: str) -> Iterable[KernelConfig]:
         gemm = KernelConfig(op="gemm", arch=arch, **_PAIR)
-        return [gemm, *(gemm.replace(op="grouped_gemm", grouping=way) for way in ("offsets", "list"))]
+        grouped = [gemm.replace(op="grouped_gemm", grouping=way) for way in ("offsets", "list")]
+        return [gemm, *grouped, *gated_samples(gemm)]
 
     def refusal(self, config: KernelConfig, shape: Shape) -> str | None:
         product = product_of(config)

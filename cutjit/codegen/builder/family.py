@@ -252,6 +252,8 @@ class BuilderFamily(Family):
         for element in self.column_major_formats:
             for layout in ("a_layout", "b_layout"):
                 yield KernelConfig(op="gemm", a=element, b=element, arch=arch, **{layout: "column_major"})
+        element = self.formats[0]
+        yield from gated_samples(KernelConfig(op="gemm", a=element, b=element, arch=arch))
 
     def shortlist(self, config: KernelConfig) -> Iterable[Mapping[str, Any]]:
         for settings in self.mma_shortlist(config):
@@ -348,6 +350,16 @@ def _stages(block: Block) -> Legal:
         f"there are {_LEAST_STAGES} to {MAX_STAGES}, each of {block.stage_bytes} bytes, and the epilogue and "
         f"barriers take {block.smem_bytes(0)} of the {capacity_bytes} bytes of shared memory",
     )
+
+
+def gated_samples(gemm: KernelConfig) -> list[KernelConfig]:
+    gated = gemm.replace(epilogue="silu(gate) * up")
+    grouped = gated.replace(op="grouped_gemm", grouping="offsets")
+    return [
+        gated.replace(gating="pair"),
+        grouped.replace(gating="interleaved"),
+        gated.replace(gating="halves"),
+    ]
 
 
 def power_of_two_clusters(longest_side: int, most_blocks: int) -> Legal:
