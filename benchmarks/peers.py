@@ -6,6 +6,7 @@ On FP4 problems they get A decoded to bf16 for free; cuBLAS gets decoded weights
 import dataclasses
 import itertools
 import json
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -20,6 +21,8 @@ from cutjit.codegen.formats import BLOCK_FORMATS, FP8_DTYPES
 from cutjit.deploy import timing
 from cutjit.deploy.probes import Probe, ProductProbe, relaid
 
+_TRACING = threading.Lock()
+
 
 def _decoded(case: Case, probe: ProductProbe) -> tuple[torch.Tensor, torch.Tensor]:
     """The activations and the weights in bf16, which holds FP4 values exactly."""
@@ -27,7 +30,18 @@ def _decoded(case: Case, probe: ProductProbe) -> tuple[torch.Tensor, torch.Tenso
     return (b.unsqueeze(-2), a) if case.op == "gemv" else (a, b)
 
 
-@torch.compile(dynamic=False)
+def _compiled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Contenders are built in threads, and torch refuses a compiled call while it traces another."""
+    compiled = torch.compile(function, dynamic=False)
+
+    def alone(*arguments: object) -> torch.Tensor:
+        with _TRACING:
+            return compiled(*arguments)
+
+    return alone
+
+
+@_compiled
 def _swiglu(sums: torch.Tensor, is_interleaved: bool) -> torch.Tensor:
     gate, up = (sums[..., ::2], sums[..., 1::2]) if is_interleaved else sums.chunk(2, dim=-1)
     return functional.silu(gate) * up
@@ -155,7 +169,7 @@ def _linear_gelu_add(x: torch.Tensor, bias: torch.Tensor, c: torch.Tensor, w: to
 
 
 def torch_gelu(case: Case, probe: ProductProbe, is_compiled: bool) -> Contender:
-    function = torch.compile(_linear_gelu_add, dynamic=False) if is_compiled else _linear_gelu_add
+    function = _compiled(_linear_gelu_add) if is_compiled else _linear_gelu_add
     x, weights = probe.operands
     return peer(probe, partial(function, x, probe.keywords["bias"].to(x.dtype), probe.keywords["c"]), weights)
 

@@ -51,12 +51,12 @@ _FP8_KERNELS = (
     ("cooperative", (128, 176, 128), (2, 1), 1),
     ("cooperative", (128, 128, 128), (2, 1), 1),
     ("cooperative", (128, 64, 128), (1, 2), 1),
+    ("pingpong", (64, 128, 128), (1, 1), 1),
     ("pingpong", (64, 32, 128), (1, 1), 1),
     ("cooperative", (128, 64, 128), (1, 1), 4),
 )
 # With gating: a wide tile for few rows, and one that hides the activation. Timed on an H100 with `dense_mlp`.
 _GATED_HALF_KERNELS = (("pingpong", (64, 256, 64), (2, 1), 1), ("pingpong", (128, 192, 64), (2, 1), 1))
-_GATED_FP8_KERNELS = (("pingpong", (64, 128, 128), (1, 1), 1),)
 # For the few rows that swap_ab makes the MMA's N.
 _NARROW_KERNELS = (("pingpong", (64, 16, 128), (1, 1), 1), ("cooperative", (128, 16, 128), (1, 1), 4))
 
@@ -174,10 +174,10 @@ class HopperDense(BuilderFamily):
         )
 
     def mma_shortlist(self, config: KernelConfig) -> Iterable[Mapping[str, Any]]:
-        half_kernels = (*_HALF_KERNELS, _WIDE_PINGPONG) if _is_light(config) else _HALF_KERNELS
-        kernels: tuple[Any, ...] = _FP8_KERNELS if config.a in FP8_DTYPES else half_kernels
+        half_kernels = [*_HALF_KERNELS, *[_WIDE_PINGPONG] * _is_light(config)]
         if config.gating and not any(operand.is_matrix or operand.result for operand in config.operands):
-            kernels += _GATED_FP8_KERNELS if config.a in FP8_DTYPES else _GATED_HALF_KERNELS
+            half_kernels += _GATED_HALF_KERNELS
+        kernels = _FP8_KERNELS if config.a in FP8_DTYPES else half_kernels
         narrow = _NARROW_KERNELS if config.swap_ab else ()
         for schedule, tile, (cluster_m, cluster_n), split_k in (*kernels, *narrow):
             yield {
