@@ -24,9 +24,9 @@ struct Binding {
 };
 
 // On sm_100a the epilogue's warps start on a tile before its sums are ready, and so perhaps before any warp
-// has waited for the previous kernel.
+// has waited for the previous kernel. A source that is launched early defines the macro.
 CUTLASS_DEVICE void wait_for_operands() {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ / 100 == 10
+#if defined(CUTLASS_ENABLE_GDC_FOR_SM100) && defined(__CUDA_ARCH__) && __CUDA_ARCH__ / 100 == 10
   wait_for_previous_grid();
 #endif
 }
