@@ -96,7 +96,8 @@ def _swap_ab(config: KernelConfig) -> Legal:
 
 def _epilogue_schedule(config: KernelConfig) -> Legal:
     if config.grouping or config.gating:
-        return Legal(("tma",), "grouped and gated kernels have no direct epilogue", stays_open=True)
+        kind = "grouped" if config.grouping else "gated"
+        return Legal(("tma",), f"{kind} kernels have no direct epilogue", stays_open=True)
     if _roles(config)[1] or config.out_dtype == SATURATING_DTYPE:
         rule = "a direct epilogue writes only a result of 16 or 32 bits, and reads one matrix of that dtype"
         return Legal(("tma",), rule, stays_open=True)
