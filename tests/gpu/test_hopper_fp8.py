@@ -6,6 +6,7 @@ import expert_layers
 import pytest
 import reference
 import torch
+from programs import random_program
 from reference import HOPPER_FP8_ULP, assert_product, random_operand, random_tensor
 
 import cutjit
@@ -96,6 +97,9 @@ def test_grouped(fields):
         (f"{BLOCKS} tile=16x64x128 gating=pair split_k=2", "silu(gate) * up"),
         (f"{BLOCKS} tile=32x128x128 gating=interleaved", "silu(gate) * up"),
         (f"{ROUNDED} b=nvfp4 tile=128x128x128 gating=pair", "gelu(gate) * up + bias"),
+        (f"{BLOCKS} tile=64x192x128 {STREAM_K}", random_program(0)),
+        (f"{ROUNDED} b=nvfp4 tile=16x128x128 split_k=2", random_program(2)),
+        (f"{BLOCKS} tile=128x128x128 gating=halves", random_program(3, is_gated=True)),
     ],
 )
 def test_epilogues(fields, epilogue):
