@@ -37,6 +37,12 @@ def subtile_columns(product: Product, rows: int, columns: int) -> int:
     return min(columns, wanted)
 
 
+def _overlaps(block: Block) -> tuple[int, ...]:
+    """The widths by which two tiles' sums may overlap, to leave room for the scales. Empty if they fit."""
+    is_full = block.product.is_block_scaled and block.tile[1] == 256
+    return (block.columns // 4, block.columns // 2) if is_full else ()
+
+
 class Sm100Family(BuilderFamily):
     archs = ("sm_100a", "sm_103a")
     schedules = ("1sm", "2sm")
@@ -74,20 +80,18 @@ class Sm100Family(BuilderFamily):
         )
         if sharers == 2 and rows == 64:
             return dataclasses.replace(block, warps=(2, 2))
+        overlaps = _overlaps(block)
+        least = min(overlaps, default=32)
         # A thread holds a subtile's whole row of each further matrix and each term, so wide ones spill.
-        least = 64 if product.is_block_scaled and width == 256 else 32
-        if product.is_block_scaled and tile[1] == 256 and columns < width // 4:
-            # The scales need more room than so narrow an overlap leaves.
-            return dataclasses.replace(block, subtile=(rows, width // 4), has_own_subtile=True)
-        if product.in_root and columns > least and width % least == 0:
+        would_spill = product.in_root and columns > least and width % least == 0
+        if would_spill or (overlaps and columns < least):
             return dataclasses.replace(block, subtile=(rows, least), has_own_subtile=True)
         return block
 
     def subtiles(self, block: Block) -> Legal:
         if block.sharers == 2 and block.rows == 64:
             return Legal((), "where 2sm shares an M of 128, a subtile lies in two parts of tensor memory")
-        if block.product.is_block_scaled and block.tile[1] == 256:
-            widths = (block.columns // 4, block.columns // 2)
+        if widths := _overlaps(block):
             return Legal(
                 [(block.rows, columns) for columns in widths],
                 f"its M is {block.rows}, and its N {widths[0]} or {widths[1]}: the scales take the room by "
